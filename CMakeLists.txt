@@ -1,0 +1,51 @@
+cmake_minimum_required(VERSION 3.22)
+project(roundel VERSION 0.1.0 LANGUAGES CXX)
+
+option(ROUNDEL_PYTHON "Build the Python extension" OFF)
+option(ROUNDEL_TESTS "Build the C++ tests" OFF)
+option(ROUNDEL_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "Roundel runs on Linux only.")
+endif()
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Threads REQUIRED)
+find_package(OpenSSL COMPONENTS Crypto)
+if(NOT OpenSSL_FOUND)
+  message(FATAL_ERROR "OpenSSL's headers are missing: install libssl-dev (Debian) or openssl-devel (Fedora).")
+endif()
+
+function(roundel_warnings target)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers
+                                           $<$<BOOL:${ROUNDEL_WERROR}>:-Werror>)
+endfunction()
+
+add_library(roundel STATIC)
+add_library(roundel::roundel ALIAS roundel)
+target_compile_features(roundel PUBLIC cxx_std_20)
+target_include_directories(roundel PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                          $<INSTALL_INTERFACE:include> PRIVATE src)
+target_link_libraries(roundel PRIVATE OpenSSL::Crypto Threads::Threads)
+# Without contraction, ranks that pick different vector instructions still compute the same bits.
+target_compile_options(roundel PRIVATE -ffp-contract=off -fvisibility=hidden)
+roundel_warnings(roundel)
+file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/src/bindings/[^/]*$")
+target_sources(roundel PRIVATE ${core_sources})
+
+include(cmake/Install.cmake)
+if(ROUNDEL_PYTHON)
+  add_subdirectory(src/bindings)
+endif()
+if(ROUNDEL_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,69 @@
+# Every target sets up what it needs: a virtual environment, then the extension, built in place.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+BUILD := build/dev
+export PATH := $(BIN):$(PATH)
+
+CXX_FILES = $(shell find include src tests benchmarks examples -name '*.cpp' -o -name '*.h')
+CCACHE := $(shell command -v ccache)
+
+.PHONY: build demo test test-all test-cpp bench lint format clean
+
+$(VENV)/.requirements: requirements-dev.txt
+	@PYTHON=$(PYTHON) scripts/require python compiler openssl
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	@touch $@
+
+$(VENV)/.compat: $(VENV)/.requirements $(wildcard compat/pyproject.toml)
+	test ! -d compat || $(BIN)/python -m pip install --quiet --no-deps --no-build-isolation -e compat
+	@touch $@
+
+$(VENV)/.built: $(VENV)/.requirements pyproject.toml CMakeLists.txt $(shell find cmake include src)
+	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation -e . \
+	  --config-settings=build-dir=$(BUILD) \
+	  --config-settings=cmake.define.CMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE)
+	@touch $@
+
+build: $(VENV)/.built $(VENV)/.compat
+
+demo: build
+	$(BIN)/python examples/demo.py
+
+# The C++ tests and clang-tidy share one build folder.
+build/cpp/build.ninja: $(VENV)/.requirements
+	@scripts/require googletest
+	cmake -S . -B build/cpp -G Ninja -DROUNDEL_TESTS=ON -DROUNDEL_PYTHON=ON -DROUNDEL_WERROR=ON \
+	  -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE)
+
+test-cpp: build/cpp/build.ninja
+	cmake --build build/cpp --target roundel_tests
+	build/cpp/tests/cpp/roundel_tests --gtest_brief=1
+
+test: build test-cpp
+	@scripts/require java
+	$(BIN)/python -m pytest -m "not exhaustive"
+
+test-all: build test-cpp
+	@scripts/require java
+	$(BIN)/python -m pytest
+
+bench: build
+	$(BIN)/python benchmarks/run.py
+
+lint: build build/cpp/build.ninja
+	ruff check .
+	ruff format --check .
+	mypy
+	clang-format --dry-run --Werror $(CXX_FILES)
+	cmake --build build/cpp --target build.ninja
+	find src tests/cpp -name '*.cpp' | xargs -P $(shell nproc) -n 1 clang-tidy --quiet -p build/cpp
+
+format: $(VENV)/.requirements
+	ruff check --fix-only --quiet .
+	ruff format --quiet .
+	clang-format -i $(CXX_FILES)
+
+clean:
+	rm -rf build $(VENV)

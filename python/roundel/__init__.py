@@ -1,0 +1,28 @@
+"""Distributed deep learning straight from DataFrames."""
+
+from typing import TYPE_CHECKING
+
+from roundel._errors import HorovodInternalError, WorkerError
+from roundel._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from roundel._data.shard import Shard
+    from roundel._engine.api import run, run_on_dataframe
+    from roundel._estimator.torch import TorchEstimator as TorchEstimator
+    from roundel._estimator.torch import TorchModel as TorchModel
+
+__version__ = "0.1.0"
+
+# The estimators are left out, so that `from roundel import *` needs no framework.
+__all__ = ["HorovodInternalError", "Shard", "WorkerError", "run", "run_on_dataframe"]
+
+__getattr__, __dir__ = lazy_exports(
+    __name__,
+    {
+        "Shard": "roundel._data.shard",
+        "TorchEstimator": "roundel._estimator.torch",
+        "TorchModel": "roundel._estimator.torch",
+        "run": "roundel._engine.api",
+        "run_on_dataframe": "roundel._engine.api",
+    },
+)

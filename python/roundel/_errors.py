@@ -1,0 +1,27 @@
+"""The exceptions that Roundel defines."""
+
+
+class HorovodInternalError(RuntimeError):
+    """A collective could not be completed: a peer is gone, or the ranks disagree.
+
+    `rank` is the rank whose death, silence or departure caused it, or None if no one rank did.
+    """
+
+    __module__ = "roundel"
+
+    def __init__(self, message: object = "", rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
+class WorkerError(RuntimeError):
+    """A worker failed, died or froze. The message starts with `rank N` and goes on with its traceback.
+
+    `rank` is the rank that failed first.
+    """
+
+    __module__ = "roundel"
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
