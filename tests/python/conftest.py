@@ -6,3 +6,5 @@ import sys
 # Spark stays on loopback, and its workers run this interpreter.
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["PYSPARK_PYTHON"] = sys.executable
+
+pytest_plugins = ["support.spark"]

@@ -1,0 +1,85 @@
+"""Real Spark sessions for tests.
+
+A process can hold one SparkContext, so the fixtures share one session and replace it only when a test needs
+another kind. Tests that take `spark_cluster` run last, which makes that happen once.
+"""
+
+import os
+import tempfile
+
+import pytest
+
+LOCAL = "local[3]"
+CLUSTER = "local-cluster[2,1,1024]"
+
+# Test jobs are tiny: the optimising compiler and parallel collectors would cost more than they save.
+_JVM_OPTIONS = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+_SETTINGS = {
+    "spark.ui.enabled": "false",
+    "spark.ui.showConsoleProgress": "false",
+    "spark.driver.host": "127.0.0.1",
+    "spark.driver.extraJavaOptions": _JVM_OPTIONS,
+    "spark.executor.extraJavaOptions": _JVM_OPTIONS,
+    "spark.sql.shuffle.partitions": "4",
+}
+
+
+class Sessions:
+    """Keeps the one running session."""
+
+    def __init__(self, scratch):
+        self._scratch = scratch
+        self._kind = None
+        self._session = None
+
+    def get(self, master=LOCAL, settings=None):
+        """Return a session on `master` with these extra settings, starting it if need be."""
+        if self._kind != (master, settings):
+            self.stop()
+            self._session = self._start(master, settings or {})
+            self._kind = (master, settings)
+        return self._session
+
+    def stop(self):
+        if self._session is not None:
+            self._session.stop()
+        self._kind = self._session = None
+
+    def _start(self, master, settings):
+        import pyspark
+        from pyspark.sql import SparkSession
+
+        os.environ["SPARK_HOME"] = os.path.dirname(pyspark.__file__)  # local-cluster starts executors from it
+        os.environ["SPARK_LOCAL_HOSTNAME"] = "localhost"
+        builder = SparkSession.builder.master(master).appName("roundel-tests")
+        warehouse = {"spark.sql.warehouse.dir": self._scratch}
+        return builder.config(map=_SETTINGS | warehouse | settings).getOrCreate()
+
+
+@pytest.fixture(scope="session")
+def spark_sessions():
+    """For fixtures of a wider scope, and tests that need their own settings: `spark_sessions.get(...)`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        sessions = Sessions(scratch)
+        yield sessions
+        sessions.stop()
+
+
+@pytest.fixture
+def spark(spark_sessions):
+    """Three slots in one JVM."""
+    return spark_sessions.get(LOCAL)
+
+
+@pytest.fixture
+def spark_cluster(spark_sessions):
+    """Two separate executors with one slot each."""
+    return spark_sessions.get(CLUSTER)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "spark_sessions" in item.fixturenames:
+            item.add_marker(pytest.mark.spark)
+    items.sort(key=lambda item: "spark_cluster" in item.fixturenames)
