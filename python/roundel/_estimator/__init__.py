@@ -1,0 +1,1 @@
+"""Estimators: one fit procedure and one transform, with a subpackage for each framework."""

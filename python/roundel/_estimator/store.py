@@ -1,0 +1,217 @@
+"""Where checkpoints are kept. `roundel.spark.common.store` is the public name of this module."""
+
+import contextlib
+import os
+import posixpath
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+_PUBLIC_MODULE = "roundel.spark.common.store"
+_DBFS_PREFIXES = ("/dbfs/", "dbfs:/", "file:/dbfs/", "file:///dbfs/")
+
+PathLike = str | os.PathLike[str]
+
+
+class Store:
+    """The base of all stores, which hold an estimator's checkpoints and never its training data."""
+
+    __module__ = _PUBLIC_MODULE
+
+    @staticmethod
+    def create(prefix_path: PathLike, *args: Any, **kwargs: Any) -> "FilesystemStore":
+        """Return the store that suits `prefix_path`. The other arguments are `FilesystemStore`'s."""
+        if "DATABRICKS_RUNTIME_VERSION" in os.environ and DBFSLocalStore.matches_dbfs(prefix_path):
+            return DBFSLocalStore(prefix_path, *args, **kwargs)
+        return FilesystemStore(prefix_path, *args, **kwargs)
+
+
+class FilesystemStore(Store):
+    """A store under a local path or any URL that fsspec opens. Building one creates nothing.
+
+    Runs are kept under `runs_path`, by default `<prefix_path>/runs`, unless `save_runs` is false.
+    `storage_options` go to the fsspec file system.
+    """
+
+    __module__ = _PUBLIC_MODULE
+    _checkpoint_filename = "checkpoint"
+
+    def __init__(
+        self,
+        prefix_path: PathLike,
+        train_path: PathLike | None = None,
+        val_path: PathLike | None = None,
+        test_path: PathLike | None = None,
+        runs_path: PathLike | None = None,
+        save_runs: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+        checkpoint_filename: str | None = None,
+    ) -> None:
+        self._protocol = fsspec.core.split_protocol(os.fspath(prefix_path))[0] or "file"
+        self._storage_options = dict(storage_options or {})
+        self._save_runs = save_runs
+        if checkpoint_filename is not None:
+            self._checkpoint_filename = _inside("checkpoint_filename", checkpoint_filename)
+        self.prefix_path = self.get_full_path(prefix_path)
+
+        def under_prefix(given: PathLike | None, name: str) -> str:
+            return posixpath.join(self.prefix_path, name) if given is None else self.get_full_path(given)
+
+        self._train_path = under_prefix(train_path, "intermediate_train_data")
+        self._val_path = under_prefix(val_path, "intermediate_val_data")
+        self._test_path = under_prefix(test_path, "intermediate_test_data")
+        self._runs_path = under_prefix(runs_path, "runs")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.prefix_path!r})"
+
+    @property
+    def fs(self) -> fsspec.AbstractFileSystem:
+        """The fsspec file system. It is opened on use, so a store can be sent to workers."""
+        url = "file://" if self._protocol == "file" else self.prefix_path
+        return fsspec.core.url_to_fs(url, **self._storage_options)[0]
+
+    def get_full_path(self, path: PathLike) -> str:
+        """Return `path` as a URL; a plain local path is made absolute."""
+        path = os.fspath(path)
+        if self._protocol == "file":
+            return "file://" + self.get_localized_path(path)
+        return path if fsspec.core.split_protocol(path)[0] else f"{self._protocol}://{path}"
+
+    def get_localized_path(self, path: PathLike) -> str:
+        """Return `path` as the file system names it, without the scheme."""
+        return str(self.fs._strip_protocol(os.fspath(path)))
+
+    def get_train_data_path(self, idx: int | None = None) -> str:
+        """Return the path that Horovod gives to training data. `fit` does not write there."""
+        return _indexed(self._train_path, idx)
+
+    def get_val_data_path(self, idx: int | None = None) -> str:
+        """Return the path that Horovod gives to validation data. `fit` does not write there."""
+        return _indexed(self._val_path, idx)
+
+    def get_test_data_path(self, idx: int | None = None) -> str:
+        """Return the path that Horovod gives to test data. `fit` does not write there."""
+        return _indexed(self._test_path, idx)
+
+    def saving_runs(self) -> bool:
+        """Return whether checkpoints are kept here."""
+        return self._save_runs
+
+    def get_runs_path(self) -> str:
+        """Return the folder that holds all runs."""
+        return self._runs_path
+
+    def get_run_path(self, run_id: str) -> str:
+        """Return the folder of one run. A `run_id` that leads out of the store is a `ValueError`."""
+        return posixpath.join(self._runs_path, _inside("run_id", run_id))
+
+    def get_checkpoint_path(self, run_id: str) -> str | None:
+        """Return the folder that holds a run's checkpoint, or None if runs are not saved."""
+        return self.get_run_path(run_id) if self._save_runs else None
+
+    def get_checkpoint_filename(self) -> str:
+        """Return the name of the checkpoint within its folder."""
+        return self._checkpoint_filename
+
+    def get_checkpoints(self, run_id: str, suffix: str = ".ckpt") -> list[str]:
+        """Return the files of a run whose names end in `suffix`, sorted."""
+        files = self.fs.find(self.get_localized_path(self.get_run_path(run_id)), maxdepth=1)
+        return sorted(name for name in files if name.endswith(suffix))
+
+    def get_logs_subdir(self) -> str:
+        """Return the name of the folder for logs within a run."""
+        return "logs"
+
+    def get_logs_path(self, run_id: str) -> str | None:
+        """Return the folder for a run's logs, or None if runs are not saved."""
+        return posixpath.join(self.get_run_path(run_id), self.get_logs_subdir()) if self._save_runs else None
+
+    def exists(self, path: PathLike) -> bool:
+        """Return whether there is a file or folder at `path`."""
+        return bool(self.fs.exists(self.get_localized_path(path)))
+
+    def read(self, path: PathLike) -> bytes:
+        """Return the contents of a file."""
+        return bytes(self.fs.cat_file(self.get_localized_path(path)))
+
+    def write_text(self, path: PathLike, text: str) -> None:
+        """Write `text` to a file as UTF-8, atomically, making its folder if need be."""
+        self._write(path, text.encode())
+
+    def _write(self, path: PathLike, data: bytes) -> None:
+        """Replace a file, so that a reader sees all of the old contents or all of the new."""
+        fs, target = self.fs, self.get_localized_path(path)
+        folder = posixpath.dirname(target)
+        fs.makedirs(folder, exist_ok=True)
+        if type(fs).mv is fsspec.AbstractFileSystem.mv:
+            # Object stores cannot rename, and need not: an object appears only when it is complete.
+            fs.pipe_file(target, data)
+            return
+        partial = posixpath.join(folder, f".partial-{uuid.uuid4().hex}")
+        try:
+            with fs.open(partial, "wb") as file:
+                file.write(data)
+                if isinstance(fs, LocalFileSystem):
+                    file.flush()
+                    os.fsync(file.fileno())
+            fs.mv(partial, target)
+        except BaseException:
+            self._remove(partial)
+            raise
+
+    def _remove(self, path: str) -> None:
+        """Remove a temporary file if that can be done, never hiding the error being handled."""
+        with contextlib.suppress(OSError):
+            self.fs.rm_file(self.get_localized_path(path))
+
+
+class LocalStore(FilesystemStore):
+    """A store on the driver's file system. The workers need not see it."""
+
+    __module__ = _PUBLIC_MODULE
+
+
+class DBFSLocalStore(FilesystemStore):
+    """A store on the Databricks file system, reached through its mount at `/dbfs`."""
+
+    __module__ = _PUBLIC_MODULE
+    _checkpoint_filename = "checkpoint.tf"
+
+    def __init__(self, prefix_path: PathLike, *args: Any, **kwargs: Any) -> None:
+        if not self.matches_dbfs(prefix_path):
+            forms = ", ".join(f"{prefix}x" for prefix in _DBFS_PREFIXES)
+            raise ValueError(f"prefix_path must be a DBFS path ({forms}), not {os.fspath(prefix_path)!r}")
+        super().__init__(self.normalize_path(prefix_path), *args, **kwargs)
+
+    @staticmethod
+    def matches_dbfs(path: PathLike) -> bool:
+        """Return whether `path` is one of the spellings of a DBFS path."""
+        path = os.fspath(path)
+        return path.startswith(_DBFS_PREFIXES) and not path.startswith("dbfs://")
+
+    @staticmethod
+    def normalize_path(path: PathLike) -> str:
+        """Return a DBFS path as `/dbfs/...`, and any other path as it is."""
+        path = os.fspath(path)
+        if not DBFSLocalStore.matches_dbfs(path):
+            return path
+        return "/dbfs/" + path.removeprefix(next(filter(path.startswith, _DBFS_PREFIXES)))
+
+    def get_localized_path(self, path: PathLike) -> str:
+        """Return `path` as a local path under `/dbfs`."""
+        return super().get_localized_path(self.normalize_path(path))
+
+
+def _indexed(path: str, index: int | None) -> str:
+    return path if index is None else f"{path}.{index}"
+
+
+def _inside(name: str, path: str) -> str:
+    """Check that a relative path stays inside the folder that it is joined to."""
+    if not isinstance(path, str) or "\0" in path or {"", ".", ".."} & set(path.split("/")):
+        raise ValueError(f"{name} must be a name or a relative path inside the store, not {path!r}")
+    return path

@@ -1,0 +1,96 @@
+"""Stores. Nothing here writes under /dbfs."""
+
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+
+from roundel.spark.common.store import DBFSLocalStore, FilesystemStore, LocalStore, Store
+
+
+def test_stores_need_neither_pyspark_nor_torch():
+    code = "import sys, roundel.spark.common.store; print({'pyspark', 'torch'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_paths_are_absolute_urls_and_nothing_is_created(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    store = pickle.loads(pickle.dumps(LocalStore("work/")))
+    prefix = f"file://{tmp_path}/work"
+    assert store.prefix_path == prefix
+    assert store.get_runs_path() == f"{prefix}/runs"
+    assert store.get_run_path("a") == store.get_checkpoint_path("a") == f"{prefix}/runs/a"
+    assert store.get_logs_path("a") == f"{prefix}/runs/a/logs"
+    assert store.get_train_data_path() == f"{prefix}/intermediate_train_data"
+    assert store.get_val_data_path(0) == f"{prefix}/intermediate_val_data.0"
+    assert store.get_test_data_path(2) == f"{prefix}/intermediate_test_data.2"
+    assert store.get_localized_path(store.get_runs_path()) == f"{tmp_path}/work/runs"
+    assert store.get_checkpoint_filename() == "checkpoint"
+    assert not os.listdir(tmp_path)
+
+
+def test_options(tmp_path):
+    store = Store.create(tmp_path, runs_path=tmp_path / "r", save_runs=False, checkpoint_filename="last.pt")
+    assert store.get_runs_path() == f"file://{tmp_path}/r"
+    assert (store.saving_runs(), store.get_checkpoint_path("a"), store.get_logs_path("a")) == (
+        False,
+        None,
+        None,
+    )
+    assert store.get_checkpoint_filename() == "last.pt"
+
+
+@pytest.mark.parametrize("scheme", ["", "file://", "memory://"])
+def test_reading_and_writing_take_names_literally(tmp_path, scheme):
+    store = FilesystemStore(f"{scheme}{tmp_path}/a b")
+    run = store.get_run_path("lr=[1]*%s")
+    assert not store.exists(run)
+    assert store.get_checkpoints("lr=[1]*%s") == []
+    for name, text in [("b.ckpt", "old"), ("b.ckpt", "né"), ("a.ckpt", ""), ("notes", "")]:
+        store.write_text(f"{run}/{name}", text)
+    assert store.read(f"{run}/b.ckpt") == "né".encode()
+    folder = store.get_localized_path(run)
+    assert store.get_checkpoints("lr=[1]*%s") == [f"{folder}/a.ckpt", f"{folder}/b.ckpt"]
+    assert len(store.fs.ls(folder)) == 3
+
+
+def test_a_failed_write_leaves_the_old_file_and_no_other(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError("No space left on device")
+
+    store = LocalStore(tmp_path)
+    store.write_text(tmp_path / "file", "old")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        store.write_text(tmp_path / "file", "new")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "old"}
+
+
+@pytest.mark.parametrize("run_id", ["", ".", "..", "a/../../b", "/elsewhere", "a\0", 3])
+def test_a_run_id_stays_inside_the_store(tmp_path, run_id):
+    with pytest.raises(ValueError, match="run_id"):
+        LocalStore(tmp_path).get_run_path(run_id)
+
+
+@pytest.mark.parametrize("path", ["/dbfs/x", "dbfs:/x", "file:/dbfs/x", "file:///dbfs/x"])
+def test_dbfs_spellings(path, monkeypatch):
+    store = DBFSLocalStore(path)
+    assert store.normalize_path(path) == store.get_localized_path(path) == "/dbfs/x"
+    assert store.get_run_path("a") == "file:///dbfs/x/runs/a"
+    assert store.get_checkpoint_filename() == "checkpoint.tf"
+    monkeypatch.setenv("DATABRICKS_RUNTIME_VERSION", "15.4")
+    assert type(Store.create(path)) is DBFSLocalStore
+
+
+@pytest.mark.parametrize("path", ["dbfs://x", "/dbfs", "/dbfsx/y", "/tmp/x"])
+def test_other_paths_are_not_dbfs(path):
+    assert not DBFSLocalStore.matches_dbfs(path)
+    with pytest.raises(ValueError, match="must be a DBFS path"):
+        DBFSLocalStore(path)
+
+
+def test_dbfs_is_not_assumed_outside_databricks(monkeypatch):
+    monkeypatch.delenv("DATABRICKS_RUNTIME_VERSION", raising=False)
+    assert type(Store.create("/dbfs/x")) is FilesystemStore
