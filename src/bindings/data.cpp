@@ -1,7 +1,168 @@
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <utility>
+
 #include "bindings/areas.h"
+#include "bindings/data_batches.h"
+#include "data/pack.h"
+#include "data/plan.h"
+#include "data/profile.h"
+#include "data/shuffle.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
 
 namespace roundel::bindings {
+namespace {
 
-void bind_data(nanobind::module_& module) { module.doc() = "Packed rows, plans and batches."; }
+using Counts = std::vector<std::int64_t>;
+
+/// Keeps an array exported through `__arrow_c_array__` alive while its view is in use.
+class Exported {
+ public:
+  explicit Exported(nb::handle array) : capsules_(array.attr("__arrow_c_array__")()) {}
+
+  data::Column column() const {
+    return data::import_column(*pointer<ArrowSchema>(0, "arrow_schema"),
+                               *pointer<ArrowArray>(1, "arrow_array"));
+  }
+
+ private:
+  template <typename T>
+  const T* pointer(int index, const char* name) const {
+    const void* found = PyCapsule_GetPointer(nb::object(capsules_[index]).ptr(), name);
+    if (found == nullptr) throw nb::python_error();
+    return static_cast<const T*>(found);
+  }
+
+  nb::object capsules_;
+};
+
+nb::dict profile(nb::handle array) {
+  const Exported exported(array);
+  const data::Profile found = data::profile_of(exported.column());
+  nb::list lengths;
+  for (const auto& [shortest, longest] : found.lengths) {
+    lengths.append(longest < 0 ? nb::none() : nb::cast(std::pair(shortest, longest)));
+  }
+  nb::dict fields;
+  fields["nulls"] = found.nulls;
+  fields["lengths"] = lengths;
+  fields["stored"] = found.stored;
+  fields["lowest"] = found.lowest;
+  fields["highest"] = found.highest;
+  fields["hardest"] = found.hardest;
+  fields["magnitude"] = found.magnitude;
+  fields["fraction"] = found.fraction;
+  return fields;
+}
+
+void pack(data::PackedRows& rows, const nb::list& arrays) {
+  std::vector<Exported> exported;
+  std::vector<data::Column> columns;
+  for (const nb::handle array : arrays) columns.push_back(exported.emplace_back(array).column());
+  const nb::gil_scoped_release released;
+  data::pack(columns, rows);
+}
+
+/// `open_file` returns a descriptor, which it gives up, and a name for messages.
+data::PackedRows::OpenFile opener(nb::callable open_file) {
+  return [open_file = std::move(open_file)] {
+    const nb::gil_scoped_acquire acquired;
+    auto [descriptor, name] = nb::cast<std::pair<int, std::string>>(open_file());
+    return std::make_unique<data::SpillFile>(descriptor, std::move(name));
+  };
+}
+
+void bind_rows(nb::module_& module) {
+  module.attr("MAX_NESTING") = data::kMaxNesting;
+  module.attr("MAX_ROW_BYTES") = data::kMaxRowBytes;
+  module.attr("RAGGED") = data::kRagged;
+  nb::list dtypes;
+  for (auto i = 0U; i <= static_cast<unsigned>(DType::kFloat64); ++i) {
+    dtypes.append(std::string(name_of(static_cast<DType>(i))));
+  }
+  module.attr("DTYPES") = dtypes;
+  module.def("profile", &profile, "array"_a);
+
+  nb::class_<data::Field>(module, "Field")
+      .def(nb::init<data::Shape, bool, data::Scalar>(), "dims"_a, "sparse"_a, "fill"_a);
+  nb::class_<data::Output>(module, "Output")
+      .def(
+          "__init__",
+          [](data::Output* self, std::uint8_t dtype, data::Shape shape, std::vector<data::Field> fields,
+             data::Scalar pad) {
+            if (dtype > static_cast<std::uint8_t>(DType::kFloat64)) throw nb::value_error("no such dtype");
+            new (self) data::Output{static_cast<DType>(dtype), std::move(shape), std::move(fields), pad};
+          },
+          "dtype"_a, "shape"_a, "fields"_a, "pad"_a);
+  nb::class_<data::PackedRows>(module, "PackedRows")
+      .def(
+          "__init__",
+          [](data::PackedRows* self, std::vector<data::Output> outputs, std::size_t expected_rows,
+             std::size_t memory_limit, nb::callable open_file) {
+            new (self) data::PackedRows(data::Layout(std::move(outputs)), expected_rows, memory_limit,
+                                        opener(std::move(open_file)));
+          },
+          "outputs"_a, "expected_rows"_a, "memory_limit"_a, "open_file"_a)
+      .def("append", &pack, "arrays"_a)
+      .def("finish", &data::PackedRows::finish)
+      .def_prop_ro("cost", &data::PackedRows::cost)
+      .def_prop_ro("is_spilled", [](const data::PackedRows& self) { return self.file() != nullptr; });
+}
+
+void bind_plans(nb::module_& module) {
+  module.def(
+      "plan_balance",
+      [](const Counts& counts) {
+        nb::list transfers;
+        for (const auto& [from, to, rows] : data::plan_balance(counts))
+          transfers.append(nb::make_tuple(from, to, rows));
+        return transfers;
+      },
+      "counts"_a);
+  nb::class_<data::BatchPlan>(module, "BatchPlan")
+      .def(nb::init<const Counts&, int, std::int64_t, bool, bool>(), "counts"_a, "rank"_a, "batch_size"_a,
+           "balanced"_a, "drop_last"_a)
+      .def_prop_ro("steps", &data::BatchPlan::steps)
+      .def(
+          "add_rows_to",
+          [](const data::BatchPlan& self,
+             const nb::ndarray<std::int64_t, nb::ndim<1>, nb::device::cpu>& sums) {
+            for (std::size_t step = 0; step < sums.size(); ++step) {
+              sums(step) += self.rows_at(static_cast<std::int64_t>(step));
+            }
+          },
+          "sums"_a.noconvert());
+  module.def("derive_seed", &data::derive_seed, "seed"_a, "stream"_a);
+  module.def(
+      "choose_rows",
+      [](std::uint64_t total, std::uint64_t wanted, std::uint64_t seed, std::uint64_t first,
+         const nb::ndarray<bool, nb::c_contig, nb::device::cpu>& chosen) {
+        data::choose_rows(total, wanted, seed, first, {chosen.data(), chosen.size()});
+      },
+      "total"_a, "wanted"_a, "seed"_a, "first"_a, "chosen"_a.noconvert());
+}
+
+}  // namespace
+
+void bind_data(nb::module_& module) {
+  module.doc() = "Packed rows, plans and batches.";
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const data::SpillError& error) {
+      PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
+    }
+  });
+  bind_rows(module);
+  bind_plans(module);
+  bind_batches(module);
+}
 
 }  // namespace roundel::bindings

@@ -1,0 +1,84 @@
+"""pandas frames, and Python values such as NumPy arrays, as Arrow."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from roundel._data.admit import unusable
+
+_CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, OverflowError)
+
+
+def _is_missing(value: Any) -> bool:
+    return (
+        value is None or (isinstance(value, float) and math.isnan(value)) or type(value).__name__ == "NAType"
+    )
+
+
+def _nest(arrays: list[Any], missing: list[bool], from_pandas: bool) -> pa.Array:
+    """Arrays of one number of dimensions as lists of lists. pyarrow converts only flat ones."""
+    ranks = {array.ndim for array in arrays}
+    if len(ranks) > 1:
+        raise ValueError(f"its arrays have {min(ranks)} and {max(ranks)} dimensions")
+    shapes = np.array([array.shape for array in arrays], np.int64)
+    nested = pa.array(np.concatenate([array.ravel() for array in arrays]), from_pandas=from_pandas)
+    for axis in reversed(range(1, shapes.shape[1])):
+        if np.all(shapes[:, axis] == shapes[0, axis]) and shapes[0, axis] > 0:
+            nested = pa.FixedSizeListArray.from_arrays(nested, int(shapes[0, axis]))
+        else:
+            lengths = np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))
+            nested = pa.LargeListArray.from_arrays(np.concatenate([[0], lengths.cumsum()]), nested)
+    offsets = np.zeros(len(missing) + 1, np.int64)
+    offsets[1:][~np.array(missing)] = shapes[:, 0]
+    return pa.LargeListArray.from_arrays(
+        offsets.cumsum(), nested, mask=pa.array(missing) if any(missing) else None
+    )
+
+
+def from_cells(cells: Sequence[Any], from_pandas: bool) -> pa.Array:
+    """With `from_pandas`, NaN is null."""
+    first = next((cell for cell in cells if not _is_missing(cell)), None)
+    if getattr(first, "ndim", 0) == 0 or getattr(first, "dtype", None) == np.object_:
+        return pa.array(cells, from_pandas=from_pandas)
+    missing = [_is_missing(cell) for cell in cells]
+    return _nest([np.asarray(cell) for cell in cells if not _is_missing(cell)], missing, from_pandas)
+
+
+def with_named_index(frame: Any) -> Any:
+    """An index that has a name is a column like any other. One that has none only numbers the rows."""
+    names = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    return frame.reset_index(level=names) if names else frame
+
+
+def _from_series(name: str, series: Any) -> tuple[pa.Field, pa.Array | pa.ChunkedArray]:
+    try:
+        if type(series.dtype).__name__ == "SparseDtype":
+            series = series.sparse.to_dense()
+        array = (
+            from_cells(series.to_numpy(), True)
+            if series.dtype == object
+            else pa.array(series, from_pandas=True)
+        )
+    except _CONVERSION_ERRORS as error:
+        return unusable(name, f"cannot be converted from pandas: {error}", len(series))
+    return pa.field(name, array.type), array
+
+
+def pandas_names(frame: Any) -> list[str]:
+    return [str(name) for name in with_named_index(frame.iloc[:0]).columns]
+
+
+def from_pandas(frame: Any, names: Sequence[str] | None = None) -> pa.Table:
+    """Converts only `names`, and shares the frame's memory where the types allow."""
+    frame = with_named_index(frame)
+    columns = [
+        _from_series(str(name), frame.iloc[:, i])
+        for i, name in enumerate(frame.columns)
+        if names is None or str(name) in names
+    ]
+    return pa.Table.from_arrays(
+        [array for _, array in columns], schema=pa.schema(field for field, _ in columns)
+    )

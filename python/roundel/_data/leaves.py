@@ -1,0 +1,161 @@
+"""A column taken apart into leaves: one for each struct field, each a kind of value under some lists."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_VECTOR_FIELDS = ["type", "size", "indices", "values"]
+_LISTS = ("ListType", "LargeListType", "FixedSizeListType", "ListViewType", "LargeListViewType")
+
+
+class Kind(Enum):
+    NUMBER = auto()
+    CATEGORY = auto()
+    VECTOR = auto()
+    TEXT = auto()
+    BYTES = auto()
+    UNSUPPORTED = auto()
+
+
+@dataclass(frozen=True)
+class Leaf:
+    path: tuple[str, ...]  # The column, and then struct fields.
+    type: pa.DataType
+    kind: Kind
+    dims: tuple[int | None, ...]  # For each level of lists, the length if the type fixes it.
+    tensor: tuple[int, ...] | None  # The shape of the innermost list, if it is a tensor.
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+    @property
+    def is_string(self) -> bool:
+        return self.kind in (Kind.TEXT, Kind.BYTES)
+
+    @property
+    def dtype(self) -> str:
+        """The element type that the leaf has in a batch unless another is asked for."""
+        if self.kind is Kind.CATEGORY:
+            return "int64"
+        if self.is_string:
+            return "uint8"
+        type = _number_type(self.type["values"].type.value_type if self.kind is Kind.VECTOR else self.type)
+        if pa.types.is_floating(type):
+            return f"float{type.bit_width}"
+        return f"int{type.bit_width}" if pa.types.is_temporal(type) else str(type)
+
+
+def is_list(type: pa.DataType) -> bool:
+    return type.__class__.__name__ in _LISTS  # Older pyarrow has no list views.
+
+
+def is_extension(type: pa.DataType) -> bool:
+    return isinstance(type, pa.BaseExtensionType)
+
+
+def _number_type(type: pa.DataType) -> pa.DataType:
+    if pa.types.is_decimal(type):
+        return pa.float64() if type.scale > 0 else pa.int64()
+    return pa.float32() if pa.types.is_null(type) else type
+
+
+def _kind_of(type: pa.DataType) -> Kind:
+    types = pa.types
+    if types.is_dictionary(type):
+        return Kind.UNSUPPORTED if types.is_nested(type.value_type) else Kind.CATEGORY
+    if types.is_string(type) or types.is_large_string(type) or str(type) == "string_view":
+        return Kind.TEXT
+    if types.is_binary(type) or types.is_large_binary(type) or types.is_fixed_size_binary(type):
+        return Kind.BYTES
+    if str(type) == "binary_view":
+        return Kind.BYTES
+    if types.is_struct(type) and [field.name for field in type] == _VECTOR_FIELDS:
+        is_spark = types.is_int8(type["type"].type) and is_list(type["values"].type)
+        return Kind.VECTOR if is_spark else Kind.UNSUPPORTED
+    numbers = (types.is_integer, types.is_floating, types.is_boolean, types.is_decimal, types.is_null)
+    if any(test(type) for test in numbers) or (types.is_temporal(type) and not types.is_interval(type)):
+        return Kind.NUMBER
+    return Kind.UNSUPPORTED
+
+
+def leaves_of(field: pa.Field) -> Iterator[Leaf]:
+    def visit(
+        type: pa.DataType, path: tuple[str, ...], dims: tuple[int | None, ...], tensor: tuple[int, ...] | None
+    ) -> Iterator[Leaf]:
+        kind = _kind_of(type)
+        if is_extension(type):
+            if isinstance(type, pa.FixedShapeTensorType):
+                tensor = tuple(type.shape[axis] for axis in type.permutation or range(len(type.shape)))
+            yield from visit(type.storage_type, path, dims, tensor)
+        elif is_list(type):
+            yield from visit(type.value_type, path, (*dims, getattr(type, "list_size", None)), tensor)
+        elif pa.types.is_run_end_encoded(type):
+            yield from visit(type.value_type, path, dims, tensor)
+        elif kind is Kind.VECTOR:
+            yield Leaf(path, type, Kind.UNSUPPORTED if dims else kind, (*dims, None), None)
+        elif pa.types.is_struct(type) and len({child.name for child in type}) == type.num_fields > 0:
+            for child in type:
+                yield from visit(child.type, (*path, child.name), dims, None)
+        else:
+            yield Leaf(path, type, kind, dims, tensor)
+
+    return visit(field.type, (field.name,), (), None)
+
+
+def with_values(lists: pa.Array, values: pa.Array) -> pa.Array:
+    """`lists` with `values` in place of `lists.flatten()`."""
+    offsets = np.zeros(len(lists) + 1, np.int64)
+    np.cumsum(pc.list_value_length(lists).fill_null(0).to_numpy(), out=offsets[1:])
+    return pa.LargeListArray.from_arrays(offsets, values, mask=lists.is_null() if lists.null_count else None)
+
+
+def _is_plain(type: pa.DataType) -> bool:
+    """Whether C++ reads the type as it is."""
+    while is_list(type):
+        type = type.value_type
+    return not is_extension(type) and _kind_of(type) is Kind.NUMBER and _number_type(type) == type
+
+
+def _storage_of(array: pa.Array) -> pa.Array:
+    """An extension array's storage, with a permuted tensor's values in their logical order."""
+    type = array.type
+    if not isinstance(type, pa.FixedShapeTensorType) or not type.permutation:
+        return array.storage
+    order = np.arange(type.storage_type.list_size).reshape(type.shape).transpose(type.permutation).ravel()
+    starts = np.arange(len(array) - array.null_count) * len(order)
+    return with_values(array.storage, array.storage.flatten().take((starts[:, None] + order).ravel()))
+
+
+def codes_of(array: pa.DictionaryArray, categories: pa.Array) -> pa.Array:
+    """Each value's place in `categories`."""
+    if array.dictionary.equals(categories):
+        return array.indices
+    places = pc.index_in(array.dictionary.cast(categories.type), value_set=categories, skip_nulls=True)
+    return places.take(array.indices)
+
+
+def extract(column: pa.Array, leaf: Leaf, finish: Callable[[pa.Array], pa.Array] | None = None) -> pa.Array:
+    """One leaf of a column, in a form that C++ reads. `finish` gets its innermost strings or dictionaries."""
+
+    def descend(array: pa.Array, path: tuple[str, ...]) -> pa.Array:
+        type = array.type
+        if is_extension(type):
+            return descend(_storage_of(array), path)
+        if _is_plain(type):
+            return array
+        if is_list(type):
+            return with_values(array, descend(array.flatten(), path))
+        if path:
+            return descend(array.flatten()[type.get_field_index(path[0])], path[1:])
+        if leaf.kind is Kind.NUMBER:
+            return array.cast(_number_type(type))
+        if pa.types.is_fixed_size_binary(type):
+            array = array.cast(pa.large_binary())
+        return finish(array) if finish else array
+
+    return descend(column, leaf.path[1:])

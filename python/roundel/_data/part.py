@@ -1,0 +1,31 @@
+"""Where one rank's rows come from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from roundel._data.peers import Peers, Steps
+
+
+class Part(ABC):
+    def agree(self, peers: Peers) -> Steps[None]:
+        """Settle with the other ranks what must be known before reading. Never yields None."""
+        yield from ()
+
+    @abstractmethod
+    def batches(self, limit: int, batch_bytes: int) -> Iterator[pa.RecordBatch]:
+        """The rows in order, about `batch_bytes` at a time where there is a choice."""
+
+
+def share_of(sizes: list[int], rank: int, parts: int) -> list[tuple[int, int, int]]:
+    """One of `parts` even, consecutive shares of items laid end to end, as (item, start, stop) ranges."""
+    share, spare = divmod(sum(sizes), parts)
+    start = rank * share + min(rank, spare)
+    stop = start + share + (rank < spare)
+    ranges = []
+    for index, size in enumerate(sizes):
+        if max(start, 0) < min(stop, size):
+            ranges.append((index, max(start, 0), min(stop, size)))
+        start, stop = start - size, stop - size
+    return ranges

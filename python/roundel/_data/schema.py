@@ -1,0 +1,160 @@
+"""Choosing columns by name, and agreeing on their types. None of this reads a row."""
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import pyarrow as pa
+
+from roundel._core.data import MAX_NESTING
+from roundel._data.admit import is_too_deep, problem_of
+from roundel._data.leaves import Kind, Leaf, is_list, leaves_of
+
+Columns = Iterable[str] | Mapping[str, str | Sequence[str]] | None
+
+# Field metadata of text formats, whose headers people type: the name matches whatever its case and padding.
+ANY_CASE = b"roundel:any_case"
+# Field metadata: why a column that may have been meant as numbers is text.
+NOTE = b"roundel:note"
+
+
+def _name(name: object) -> str:
+    if not isinstance(name, str | Integral):
+        raise TypeError(f"columns must be named by strings, not by {name!r}")
+    return str(name)
+
+
+def outputs_of(columns: Any) -> dict[str, str | list[str]]:
+    """A `columns` argument as a dict from each output to its column, or to its columns side by side."""
+
+    def names(value: Any) -> str | list[str]:
+        is_one = isinstance(value, str) or not isinstance(value, Iterable)
+        return _name(value) if is_one else [_name(name) for name in value]
+
+    if isinstance(columns, Mapping):
+        outputs = {_name(name): names(value) for name, value in columns.items()}
+    else:
+        listed = names(columns)
+        outputs = {name: name for name in ([listed] if isinstance(listed, str) else listed)}
+    if not outputs or [] in outputs.values():
+        raise ValueError(f"columns has an empty list: {columns!r}")
+    return outputs
+
+
+def no_such(what: str, name: str, available: Sequence[str]) -> ValueError:
+    by_fold = {other.casefold(): other for other in available}
+    nearest = difflib.get_close_matches(name.casefold(), by_fold, n=1, cutoff=0.5)
+    hint = f"did you mean {by_fold[nearest[0]]!r}? " if nearest else ""
+    shown = ", ".join(map(repr, available[:20])) + (", ..." if len(available) > 20 else "")
+    return ValueError(f"there is no {what} {name!r}; {hint}{'The' if hint else 'the'} choices are {shown}")
+
+
+def _leaves(field: pa.Field) -> list[Leaf]:
+    if is_too_deep(field.type):
+        raise ValueError(f"column {field.name!r} is nested more than {MAX_NESTING} levels deep")
+    return list(leaves_of(field))
+
+
+def find(name: str, schema: pa.Schema) -> list[Leaf]:
+    """The leaves of a column, or of a struct's field named as "column.field"."""
+    if indices := schema.get_all_field_indices(name):
+        return _leaves(schema.field(indices[0]))
+    loose = [
+        f for f in schema if ANY_CASE in (f.metadata or {}) and f.name.casefold() == name.strip().casefold()
+    ]
+    if len(loose) == 1:
+        return _leaves(loose[0])
+    inside = [leaf for field in schema if name.startswith(field.name + ".") for leaf in _leaves(field)]
+    if found := [leaf for leaf in inside if (leaf.name + ".").startswith(name + ".")]:
+        return found
+    raise no_such("column", name, [leaf.name for leaf in inside] + schema.names)
+
+
+def choose(columns: Columns, schema: pa.Schema) -> list[str]:
+    """The top-level columns that `columns` uses, each once."""
+    if columns is None:
+        return list(schema.names)
+    wanted = [
+        name
+        for value in outputs_of(columns).values()
+        for name in ([value] if isinstance(value, str) else value)
+    ]
+    return list(dict.fromkeys(find(name, schema)[0].path[0] for name in wanted))
+
+
+def check_columns(wanted: Columns, available: pa.Schema | Iterable[str]) -> None:
+    """Raise ValueError, with the nearest name, unless every wanted column is there."""
+    is_schema = isinstance(available, pa.Schema)
+    choose(wanted, available if is_schema else pa.schema((name, pa.null()) for name in available))
+
+
+def check_leaf(leaf: Leaf, schema: pa.Schema, strings: bool) -> None:
+    field = schema.field(schema.get_all_field_indices(leaf.path[0])[0])
+    if problem := problem_of(field):
+        raise ValueError(f"column {field.name!r} {problem}")
+    if leaf.kind is Kind.UNSUPPORTED:
+        raise ValueError(f"column {leaf.name!r} has type {field.type}, which a batch cannot hold")
+    if leaf.is_string and not strings:
+        note = (field.metadata or {}).get(NOTE, b"").decode()
+        raise ValueError(
+            f"column {leaf.name!r} holds {'strings' if leaf.kind is Kind.TEXT else 'binary values'}"
+            f"{f' ({note})' if note else ''}, which a tensor cannot hold: "
+            "leave it out of the columns, or give a transform that turns it into numbers"
+        )
+
+
+def check_types(schema: pa.Schema, columns: Iterable[str], strings: bool = False) -> None:
+    """Raise ValueError unless tensors can hold these columns. With `strings`, a transform takes those."""
+    for name in columns:
+        for leaf in find(name, schema):
+            check_leaf(leaf, schema, strings)
+
+
+def _are_alike(a: pa.DataType, b: pa.DataType) -> bool:
+    """Equal but for nullability, the width of offsets or indices, and parts that hold only nulls."""
+    if a == b or pa.types.is_null(a) or pa.types.is_null(b):
+        return True
+    if (is_list(a) and is_list(b)) or (pa.types.is_dictionary(a) and pa.types.is_dictionary(b)):
+        return _are_alike(a.value_type, b.value_type)
+    if pa.types.is_struct(a) and pa.types.is_struct(b):
+        same_names = [field.name for field in a] == [field.name for field in b]
+        return same_names and all(_are_alike(x.type, y.type) for x, y in zip(a, b, strict=True))
+    return str(a).removeprefix("large_") == str(b).removeprefix("large_")
+
+
+def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
+    """One schema for several, each given with what a message should call it. Column order may differ."""
+    (first, schema), *others = schemas
+    fields = {field.name: (first, field) for field in schema}
+    for place, other in others:
+        if other.equals(schema, check_metadata=True):
+            continue
+        for name in sorted(set(other.names) ^ fields.keys()):
+            has, lacks = (first, place) if name in fields else (place, first)
+            raise ValueError(f"the columns differ: {has} has {name!r} and {lacks} does not")
+        for field in other:
+            seen_at, seen = fields[field.name]
+            if problem_of(seen) or (seen.type == field.type and not problem_of(field)):
+                continue
+            if not problem_of(field):
+                if not _are_alike(seen.type, field.type):
+                    raise ValueError(
+                        f"column {field.name!r} is {seen.type} in {seen_at} but {field.type} in {place}"
+                    )
+                pair = [pa.schema([seen]), pa.schema([field])]
+                field = pa.unify_schemas(pair, promote_options="permissive").field(0)
+            fields[field.name] = (place, field)
+    return pa.schema(field for _, field in fields.values())
+
+
+def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """The columns that `schema` lists, with the types that unify() gave them."""
+    if batch.schema.equals(schema):
+        return batch
+    columns = []
+    for field in schema:
+        column = batch.column(field.name)
+        is_null = pa.types.is_null(field.type) or pa.types.is_null(column.type)
+        columns.append(pa.nulls(len(batch), field.type) if is_null else column.cast(field.type))
+    return pa.RecordBatch.from_arrays(columns, schema=schema)

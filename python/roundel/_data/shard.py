@@ -1,0 +1,180 @@
+"""One rank's share of a table."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from roundel._data.admit import problem_of
+from roundel._data.contents import Builder, Contents
+from roundel._data.leaves import Kind, codes_of
+from roundel._data.loader import Loader, make_loader
+from roundel._data.memory import piece_bytes, resolve_limit
+from roundel._data.peers import Peers, Steps
+from roundel._data.schema import Columns, find
+from roundel._data.sources import open_part
+from roundel._data.split import split
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def _build(data: object, balance: bool, memory_limit: int | str | None, peers: Peers) -> Steps[Contents]:
+    limit = resolve_limit(memory_limit)
+    part = open_part(data)
+    # Only some kinds of part have anything to agree on, and ranks may have different kinds.
+    talk = part.agree(peers)
+    said = next(talk, None)
+    while True:
+        answers = yield said
+        if all(answer is None for answer in answers):
+            break
+        try:
+            said = talk.send(answers)
+        except StopIteration:
+            said = None
+    builder = Builder(limit)
+    builder.add(part.batches(limit, piece_bytes(limit)))
+    return (yield from builder.finish(peers, balance))
+
+
+class Shard:
+    """This rank's rows of a table.
+
+    Without `init()` a shard is local and holds all of `data`. After it, building one is collective: every
+    rank must do so, and an error on one is raised on all. Nothing else about a shard or a loader is.
+
+    Args:
+        data: This rank's rows: a pandas or Polars frame, a DuckDB result, Arrow data or anything else with
+            `__arrow_c_stream__`, or an iterable of these. Or Parquet, Arrow IPC or CSV files, as a path,
+            folder, glob, fsspec URL or a list of them; ranks that name the same file divide it. None is no
+            rows.
+        balance: Move surplus rows until the ranks differ by at most one.
+        memory_limit: Bytes, or a size such as "2GB", past which the rows go to local disk. By default, half
+            of this rank's share of the container's memory.
+    """
+
+    def __init__(self, data: object, balance: bool = True, memory_limit: int | str | None = None) -> None:
+        peers = Peers.current()
+        self._contents = peers.run(_build(data, balance, memory_limit, peers))
+
+    def __repr__(self) -> str:
+        return f"<roundel.Shard: {self.num_rows:,} of {self.total_rows:,} rows, {len(self.schema)} columns>"
+
+    @property
+    def num_rows(self) -> int:
+        """The rows on this rank."""
+        return self._contents.counts[self._contents.peers.rank]
+
+    @property
+    def total_rows(self) -> int:
+        """The rows on all ranks."""
+        return sum(self._contents.counts)
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The Arrow schema, which is the same on every rank, with or without rows."""
+        return self._contents.schema
+
+    def categories(self, column: str) -> list[Any]:
+        """The values of a dictionary column on all ranks. A value's place in this list is its code."""
+        leaf, *others = find(column, self.schema)
+        if others or leaf.kind is not Kind.CATEGORY:
+            raise ValueError(f"column {column!r} has type {leaf.type}, which is not a dictionary")
+        return list(self._contents.profiles[leaf.path].categories().to_pylist())
+
+    def to_arrow(self) -> pa.Table:
+        """This rank's rows as one table, in memory whatever the limit."""
+        batches = list(self._batches())
+        return pa.Table.from_batches(batches) if batches else self._usable_schema().empty_table()
+
+    def iter_pandas(self) -> Iterator["pd.DataFrame"]:
+        """This rank's rows as a series of pandas frames, in order."""
+        for batch in self._batches():
+            yield batch.to_pandas(integer_object_nulls=True)
+
+    def _usable_schema(self) -> pa.Schema:
+        return pa.schema(field for field in self.schema if not problem_of(field))
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        for field in self.schema:
+            if problem := problem_of(field):
+                warnings.warn(f"column {field.name!r} is left out: it {problem}", stacklevel=3)
+        schema = self._usable_schema()
+        for batch in self._contents.batches(schema):
+            columns = [self._with_shared_codes(name, batch.column(name)) for name in schema.names]
+            yield pa.RecordBatch.from_arrays(columns, schema.names)
+
+    def _with_shared_codes(self, name: str, column: pa.Array) -> pa.Array:
+        profile = self._contents.profiles.get((name,))
+        if not pa.types.is_dictionary(column.type) or not profile or not profile.dictionaries:
+            return column
+        categories = profile.categories().cast(column.type.value_type)
+        index_type = column.type.index_type
+        index_type = index_type if len(categories) <= 2 ** (index_type.bit_width - 1) else pa.int32()
+        codes = codes_of(column, categories).cast(index_type)
+        return pa.DictionaryArray.from_arrays(codes, categories, ordered=column.type.ordered)
+
+    def loader(
+        self,
+        batch_size: int,
+        columns: Columns = None,
+        dtypes: Mapping[str, Any] | None = None,
+        shuffle: bool = False,
+        seed: int | None = None,
+        drop_last: bool = False,
+        fill_null: Any = None,
+        format: str = "torch",
+        *,
+        pad: Mapping[str, float] | None = None,
+        transform: Callable[[dict[str, Any]], Any] | None = None,
+        row_transform: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+        device: Any = None,
+    ) -> Loader:
+        """Batches of this rank's rows, each a dict of tensors that belongs to the caller.
+
+        An epoch has every row exactly once, and the same number of steps on every rank.
+
+        Args:
+            batch_size: The most rows in a batch on one rank.
+            columns: A list of names, or a dict from an output's name to a column or to a list of columns laid
+                side by side. A struct's field is named "column.field". By default, every column.
+            dtypes: A dtype for some or all outputs. A conversion that would change an integer is an error.
+            shuffle: Use a new order in each epoch.
+            seed: With the epoch, decides that order. By default one is drawn.
+            drop_last: Take only full batches, as many as the smallest shard has.
+            fill_null: What stands in for nulls: one value, or a dict by column. Without it they are an error.
+            format: "torch" or "numpy".
+            pad: The value that pads each ragged output, in place of 0. An output named here comes with its
+                lengths even if they are all equal.
+            transform: Called with each batch, in which strings are lists; the loader yields what it returns.
+            row_transform: Called with each row as a dict of NumPy values, and returns a dict. It comes before
+                `transform`, and `dtypes` applies after both.
+            device: A torch device to deliver batches on. For a GPU they are pinned and copied ahead.
+        """
+        return make_loader(
+            self,
+            batch_size,
+            columns=columns,
+            dtypes=dtypes,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            fill_null=fill_null,
+            format=format,
+            pad=pad,
+            transform=transform,
+            row_transform=row_transform,
+            device=device,
+        )
+
+
+def split_shard(
+    shard: Shard, *, column: str | None = None, fraction: float | None = None, seed: int = 0
+) -> tuple[Shard, Shard]:
+    """Balanced training and validation shards. Collective."""
+    training, validation = (Shard.__new__(Shard) for _ in range(2))
+    contents = shard._contents
+    training._contents, validation._contents = contents.peers.run(split(contents, column, fraction, seed))
+    return training, validation

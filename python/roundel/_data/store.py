@@ -1,0 +1,99 @@
+"""A rank's Arrow data: in memory up to a limit, and past that on disk."""
+
+import weakref
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from roundel._data.memory import release_unused
+from roundel._data.spill import BatchFile, open_spill_file
+
+
+def size_of(batch: pa.RecordBatch) -> int:
+    """The bytes that grow with the rows. A dictionary is left out, since all slices share it."""
+    return sum((c.indices if pa.types.is_dictionary(c.type) else c).nbytes for c in batch.columns)
+
+
+def cut(batch: pa.RecordBatch, max_bytes: int) -> Iterator[pa.RecordBatch]:
+    """Slices of about `max_bytes` at most, none empty."""
+    rows = max(1, batch.num_rows * max_bytes // max(1, size_of(batch)))
+    for start in range(0, batch.num_rows, rows):
+        yield batch.slice(start, rows)
+
+
+def compact(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Drops the unused entries of large dictionaries, which would be written again with every slice."""
+    columns = batch.columns
+    for i, column in enumerate(columns):
+        if pa.types.is_dictionary(column.type) and len(column.dictionary) > len(column):
+            used = column.indices.dictionary_encode()
+            columns[i] = pa.DictionaryArray.from_arrays(
+                used.indices.cast(column.type.index_type),
+                pc.take(column.dictionary, used.dictionary),
+                ordered=column.type.ordered,
+            )
+    return pa.RecordBatch.from_arrays(columns, schema=batch.schema)
+
+
+class Piece:
+    """A record batch that a Store keeps."""
+
+    def __init__(self, store: "Store", batch: pa.RecordBatch) -> None:
+        self.rows: int = batch.num_rows
+        self.size = size_of(batch)
+        self._store = store
+        self._batch = batch
+        self._place: tuple[BatchFile, int, int] | None = None
+
+    def read(self) -> pa.RecordBatch:
+        if self._place is None:
+            return self._batch
+        file, offset, size = self._place
+        return file.read(offset, size)
+
+    def take(self) -> pa.RecordBatch:
+        """Read the batch for the last time."""
+        batch = self.read()
+        if self._place is None:
+            self._store.resident -= self.size
+        self._batch = self._place = None
+        return batch
+
+    def move_to(self, file: BatchFile) -> None:
+        if self._batch is not None:
+            self._place = (file, *file.append(compact(self._batch)))
+            self._batch = None
+            self._store.resident -= self.size
+
+
+class Store:
+    """Once the batches pass the limit, all of them go to disk, which leaves the memory to the loader."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.resident = 0
+        # Weak, so that a dropped shard is freed at once and not by a later collection of cycles.
+        self._in_memory: list[weakref.ref[Piece]] = []
+        self._file: BatchFile | None = None
+
+    def keep(self, batch: pa.RecordBatch) -> Piece:
+        piece = Piece(self, batch)
+        self.resident += piece.size
+        if self._file is not None:
+            piece.move_to(self._file)
+        else:
+            self._in_memory.append(weakref.ref(piece))
+            self.make_room(0)
+        return piece
+
+    def make_room(self, wanted: int) -> None:
+        """Spill unless `wanted` more bytes fit the limit."""
+        if self.resident == 0 or self.resident + wanted <= self.limit:
+            return
+        self._file = self._file or BatchFile(*open_spill_file())
+        for reference in self._in_memory:
+            if piece := reference():
+                piece.move_to(self._file)
+        self._in_memory.clear()
+        release_unused()
