@@ -1,6 +1,7 @@
 """Choosing columns by name, and agreeing on their types. None of this reads a row."""
 
 import difflib
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -17,6 +18,10 @@ Columns = Iterable[str] | Mapping[str, str | Sequence[str]] | None
 ANY_CASE = b"roundel:any_case"
 # Field metadata: why a column that may have been meant as numbers is text.
 NOTE = b"roundel:note"
+
+
+def fold(name: str) -> str:
+    return unicodedata.normalize("NFC", name).strip().casefold()
 
 
 def _name(name: object) -> str:
@@ -60,9 +65,7 @@ def find(name: str, schema: pa.Schema) -> list[Leaf]:
     """The leaves of a column, or of a struct's field named as "column.field"."""
     if indices := schema.get_all_field_indices(name):
         return _leaves(schema.field(indices[0]))
-    loose = [
-        f for f in schema if ANY_CASE in (f.metadata or {}) and f.name.casefold() == name.strip().casefold()
-    ]
+    loose = [f for f in schema if ANY_CASE in (f.metadata or {}) and fold(f.name) == fold(name)]
     if len(loose) == 1:
         return _leaves(loose[0])
     inside = [leaf for field in schema if name.startswith(field.name + ".") for leaf in _leaves(field)]
@@ -71,16 +74,24 @@ def find(name: str, schema: pa.Schema) -> list[Leaf]:
     raise no_such("column", name, [leaf.name for leaf in inside] + schema.names)
 
 
+def names_in(columns: Columns) -> list[str]:
+    """The names that a `columns` argument uses."""
+    values = outputs_of(columns).values()
+    return [name for value in values for name in ([value] if isinstance(value, str) else value)]
+
+
 def choose(columns: Columns, schema: pa.Schema) -> list[str]:
     """The top-level columns that `columns` uses, each once."""
     if columns is None:
         return list(schema.names)
-    wanted = [
-        name
-        for value in outputs_of(columns).values()
-        for name in ([value] if isinstance(value, str) else value)
-    ]
-    return list(dict.fromkeys(find(name, schema)[0].path[0] for name in wanted))
+    return list(dict.fromkeys(find(name, schema)[0].path[0] for name in names_in(columns)))
+
+
+def select(data: pa.Table | pa.RecordBatch, columns: Columns) -> pa.Table | pa.RecordBatch:
+    if columns is None:
+        return data
+    indices = data.schema.get_all_field_indices
+    return data.select([i for name in choose(columns, data.schema) for i in indices(name)])
 
 
 def check_columns(wanted: Columns, available: pa.Schema | Iterable[str]) -> None:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pyarrow as pa
 
@@ -20,9 +20,11 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def _build(data: object, balance: bool, memory_limit: int | str | None, peers: Peers) -> Steps[Contents]:
+def _build(
+    data: object, columns: Columns, balance: bool, memory_limit: int | str | None, peers: Peers
+) -> Steps[Contents]:
     limit = resolve_limit(memory_limit)
-    part = open_part(data)
+    part = open_part(data, columns)
     # Only some kinds of part have anything to agree on, and ranks may have different kinds.
     talk = part.agree(peers)
     said = next(talk, None)
@@ -53,14 +55,25 @@ class Shard:
         balance: Move surplus rows until the ranks differ by at most one.
         memory_limit: Bytes, or a size such as "2GB", past which the rows go to local disk. By default, half
             of this rank's share of the container's memory.
+        columns: The columns to read and keep. By default, all.
     """
 
-    def __init__(self, data: object, balance: bool = True, memory_limit: int | str | None = None) -> None:
+    def __init__(
+        self,
+        data: object,
+        balance: bool = True,
+        memory_limit: int | str | None = None,
+        *,
+        columns: Columns = None,
+    ) -> None:
         peers = Peers.current()
-        self._contents = peers.run(_build(data, balance, memory_limit, peers))
+        self._contents = peers.run(_build(data, columns, balance, memory_limit, peers))
 
     def __repr__(self) -> str:
         return f"<roundel.Shard: {self.num_rows:,} of {self.total_rows:,} rows, {len(self.schema)} columns>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Shard cannot be pickled or copied: to_arrow() gives its rows")
 
     @property
     def num_rows(self) -> int:

@@ -6,12 +6,18 @@ from typing import Any
 
 import pyarrow as pa
 
+from roundel._data.admit import unusable
 from roundel._data.cells import from_cells, from_pandas, pandas_names
+from roundel._data.files import is_path, open_files
 from roundel._data.handoff import hand_off
+from roundel._data.memory import default_limit, piece_bytes
 from roundel._data.part import Part
-from roundel._data.schema import Columns, choose
+from roundel._data.peers import Peers
+from roundel._data.schema import Columns, choose, conform, names_in, select, unify
 
-__all__ = ["Part", "choose", "open_part", "schema_of", "split", "to_table"]
+__all__ = ["Part", "open_part", "rereadable", "schema_of", "split", "to_table"]
+
+_SCHEMA_SAMPLE_ROWS = 4096
 
 
 def _is_a(data: object, module: str, name: str) -> bool:
@@ -19,44 +25,79 @@ def _is_a(data: object, module: str, name: str) -> bool:
     return isinstance(data, getattr(sys.modules.get(module), name, ()))
 
 
-def _select(data: pa.Table | pa.RecordBatch, columns: Columns) -> pa.Table | pa.RecordBatch:
+def _needed(columns: Columns, available: list[str]) -> list[str]:
+    """The columns that a frame must convert, before their types can tell which fields they have."""
     if columns is None:
+        return available
+    wanted = names_in(columns)
+    inside = [name for name in wanted if name not in available]
+    parents = [name for name in available if any(field.startswith(name + ".") for field in inside)]
+    outside = [name for name in wanted if not any(name.startswith(parent + ".") for parent in parents)]
+    choose(outside or parents, pa.schema((name, pa.null()) for name in available))
+    return [name for name in available if name in wanted or name in parents]
+
+
+def _from_polars(frame: Any, columns: Columns) -> pa.Table:
+    """A column at a time, since Polars has types that Arrow lacks."""
+    polars = sys.modules["polars"]
+    names = _needed(columns, frame.collect_schema().names())
+    frame = frame.lazy().select(polars.selectors.by_name(names)).collect()
+    fields, arrays = [], []
+    for series in frame.iter_columns():
+        try:
+            if series.dtype == polars.Object:
+                raise TypeError("it holds Python objects")
+            array = pa.chunked_array([series.to_arrow()])
+            field = pa.field(series.name, array.type)
+        except (pa.ArrowException, TypeError) as error:
+            field, array = unusable(series.name, f"cannot be converted from Polars: {error}", len(frame))
+        fields.append(field)
+        arrays.append(array)
+    return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
+
+
+def _from_mapping(data: Mapping[Any, Any], columns: Columns) -> pa.Table:
+    names = _needed(columns, [str(name) for name in data])
+    return pa.table(
+        {str(name): from_cells(cells, False) for name, cells in data.items() if str(name) in names}
+    )
+
+
+def rereadable(data: Any) -> Any:
+    """`data` in a form whose schema can be asked for before its rows. Some results open only once."""
+    if _is_a(data, "duckdb", "DuckDBPyConnection"):  # What execute() returns.
+        return (getattr(data, "to_arrow_reader", None) or data.fetch_record_batch)()
+    frames = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("duckdb", "DuckDBPyRelation"))
+    is_known = isinstance(data, pa.Table | pa.RecordBatch | pa.RecordBatchReader)
+    if is_known or any(_is_a(data, *kind) for kind in frames) or not hasattr(data, "__arrow_c_stream__"):
         return data
-    indices = data.schema.get_all_field_indices
-    return data.select([i for name in choose(columns, data.schema) for i in indices(name)])
-
-
-def _pandas_table(frame: Any, columns: Columns) -> pa.Table:
-    if columns is None:
-        return from_pandas(frame)
-    try:
-        names = choose(columns, pa.schema((name, pa.null()) for name in pandas_names(frame)))
-    except ValueError:  # It may name a field inside a column, whose type is not known yet.
-        names = None
-    return _select(from_pandas(frame, names), columns)
+    return pa.RecordBatchReader.from_stream(data)
 
 
 def _open(data: Any, columns: Columns) -> tuple[pa.Schema | None, Iterator[pa.RecordBatch]]:
     """The schema, if it is known before the rows, and the chosen columns of those."""
+    if is_path(data):
+        part = open_files(data, columns)
+        Peers().run(part.agree(Peers()))
+        return None, part.batches(limit := default_limit(), piece_bytes(limit))
     if _is_a(data, "pandas", "DataFrame"):
-        data, columns = _pandas_table(data, columns), None
-    elif _is_a(data, "polars", "LazyFrame"):
-        data = data.collect()
-    elif _is_a(data, "duckdb", "DuckDBPyConnection"):  # What execute() returns.
-        data = data.arrow()
+        data = from_pandas(data, _needed(columns, pandas_names(data)))
+    elif _is_a(data, "polars", "DataFrame") or _is_a(data, "polars", "LazyFrame"):
+        data = _from_polars(data, columns)
+    elif _is_a(data, "pyarrow.dataset", "Dataset"):
+        data = data.scanner(columns=_needed(columns, data.schema.names)).to_reader()
     elif isinstance(data, Mapping):
-        data = pa.table({str(name): from_cells(values, False) for name, values in data.items()})
+        data = _from_mapping(data, columns)
+    data = rereadable(data)
 
     if isinstance(data, pa.Table | pa.RecordBatch):
-        data = _select(data, columns)
+        data = select(data, columns)
         return data.schema, iter(data.to_batches() if isinstance(data, pa.Table) else [data])
     if hasattr(data, "__arrow_c_stream__"):
         reader = data if isinstance(data, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(data)
-        fields = [
-            reader.schema.field(reader.schema.get_all_field_indices(n)[0])
-            for n in choose(columns, reader.schema)
-        ]
-        return pa.schema(fields), (_select(batch, columns) for batch in reader)
+        names = dict.fromkeys(choose(columns, reader.schema))
+        indices = [i for name in names for i in reader.schema.get_all_field_indices(name)]
+        return pa.schema(map(reader.schema.field, indices)), (batch.select(indices) for batch in reader)
     if isinstance(data, Iterator | list | tuple):
         return None, (batch for item in data for batch in _open(item, columns)[1])
     raise TypeError(
@@ -66,36 +107,60 @@ def _open(data: Any, columns: Columns) -> tuple[pa.Schema | None, Iterator[pa.Re
 
 
 class _LocalPart(Part):
-    def __init__(self, data: object) -> None:
+    def __init__(self, data: object, columns: Columns) -> None:
         self._data = data
+        self._columns = columns
 
     def batches(self, limit: int, batch_bytes: int) -> Iterator[pa.RecordBatch]:
-        return _open(self._data, None)[1]
+        return _open(self._data, self._columns)[1]
 
 
-def open_part(data: object) -> Part:
+def open_part(data: object, columns: Columns = None) -> Part:
     """What a rank passed to Shard."""
     if isinstance(data, Part):
         return data
-    return _LocalPart([] if data is None else data)
+    if is_path(data):
+        return open_files(data, columns)
+    return _LocalPart([] if data is None else data, columns)
 
 
 def split(df: object, num_parts: int, columns: Columns = None) -> list[Part]:
     """A small picklable Part for each of the workers on this host. Keep the list until they have finished."""
+    if is_path(df):
+        part = open_files(df, columns)
+        part.schema()  # A misspelt column need not wait for the workers.
+        if all(file.protocol != "memory" for file in part.files):  # Those exist only in this process.
+            return [part] * num_parts
     parts = hand_off(_open(df, columns)[1], num_parts)
     if not parts:
         raise ValueError("the data has zero rows")
     return parts
 
 
-def schema_of(df: object) -> pa.Schema:
-    """Reads no rows from a stream."""
+def schema_of(df: Any) -> pa.Schema:
+    """Reads no rows from a stream. Where types must be inferred, the first rows decide."""
+    if is_path(df):
+        return open_files(df, None).schema()
+    if _is_a(df, "pyarrow.dataset", "Dataset"):
+        return df.schema
+    if _is_a(df, "pandas", "DataFrame"):
+        df = df.head(_SCHEMA_SAMPLE_ROWS)
+    elif _is_a(df, "polars", "LazyFrame") or _is_a(df, "duckdb", "DuckDBPyRelation"):
+        df = df.limit(0)
+    elif isinstance(df, list | tuple) and df:
+        return schema_of(df[0])
     schema = _open(df, None)[0]
     if schema is None:
-        raise TypeError("an iterable of tables has no schema: wrap it in a pyarrow.RecordBatchReader")
+        raise TypeError("an iterator of tables has no schema: wrap it in a pyarrow.RecordBatchReader")
     return schema
 
 
 def to_table(df: object, columns: Columns = None) -> pa.Table:
     schema, batches = _open(df, columns)
-    return pa.Table.from_batches(batches, schema)
+    if schema is not None:
+        return pa.Table.from_batches(batches, schema)
+    chunks = list(batches)
+    if not chunks:
+        return select(schema_of(df).empty_table(), columns)
+    schema = unify((f"batch {index}", batch.schema) for index, batch in enumerate(chunks))
+    return pa.Table.from_batches([conform(batch, schema) for batch in chunks], schema)

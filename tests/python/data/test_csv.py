@@ -1,0 +1,166 @@
+"""CSV as people really save it: the same batches as from a clean file, or a message."""
+
+import csv
+import gzip
+import io
+import random
+import re
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from roundel import Shard
+from support.shards import as_lists, whole
+
+CLEAN = 'id,price,city\n1,1234.5,Zürich\n2,-0.25,"Paris, FR"\n3,7,Oslo\n'
+EUROPEAN = "id;price;city\n1;1234,5;Zürich\n2;-0,25;Paris, FR\n3;7;Oslo\n"
+TABS = EUROPEAN.replace(";", "\t").replace(",5", ".5").replace(",2", ".2")
+EXPECTED = {"id": [1, 2, 3], "price": [1234.5, -0.25, 7], "city": ["Zürich", "Paris, FR", "Oslo"]}
+
+SAME = {
+    "clean": CLEAN,
+    "semicolons and decimal commas": EUROPEAN,
+    "tabs": TABS,
+    "pipes": TABS.replace("\t", "|"),
+    "quoted decimal commas": CLEAN.replace("1234.5", '"1234,5"').replace("-0.25", '"-0,25"'),
+    "thousands commas": CLEAN.replace("1234.5", '"1,234.5"'),
+    "thousands points": EUROPEAN.replace("1234", "1.234"),
+    "thousands spaces and a true minus": EUROPEAN.replace("1234", "1\u00a0234").replace("-", "\u2212"),
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": TABS.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "windows line ends": CLEAN.replace("\n", "\r\n"),
+    "old mac line ends": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN[:-1],
+    "title": "Sales, by city\n\n" + CLEAN,
+    "title padded by a spreadsheet": "Sales, 2024;;\nExported;2024-01-01;\n;;\n" + EUROPEAN,
+    "separator hint": "sep=;\n" + EUROPEAN,
+    "blank rows": "\n" + CLEAN.replace("\n2", "\n\n  \n,,\n2") + ",,\n,\n\n",
+    "padded and cased names": CLEAN.replace("id,price,city", " ID ,Price,CITY "),
+    "spaces after commas": re.sub(r",(?! )", ", ", CLEAN),
+    "delimiter at the end of every line": CLEAN.replace("\n", ",\n"),
+    "plus signs": CLEAN.replace("\n1,", "\n+1,+"),
+}
+
+
+def save(tmp_path, content, name="t.csv"):
+    path = tmp_path / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+@pytest.mark.parametrize("content", SAME.values(), ids=SAME)
+def test_a_variant_gives_the_batches_of_the_clean_file(tmp_path, content):
+    shard = Shard(save(tmp_path, content))
+    batch = whole(shard, list(EXPECTED), transform=dict)
+    assert as_lists(batch) == EXPECTED
+    assert (batch["id"].dtype, batch["price"].dtype, len(shard.schema)) == (np.int64, np.float64, 3)
+
+
+def test_all_the_variants_can_share_a_folder(tmp_path):
+    for number, content in enumerate(SAME.values()):
+        save(tmp_path, content, f"{number}.csv")
+    save(tmp_path, gzip.compress(CLEAN.encode()), "packed.CSV.gz")
+    save(tmp_path, "", "empty partition.csv")
+    table = Shard(tmp_path, columns=["Price", "id"]).to_arrow()
+    assert table.to_pydict() == {
+        "Price": EXPECTED["price"] * (len(SAME) + 1),
+        "id": [1, 2, 3] * (len(SAME) + 1),
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (
+            "Weight, kg;Height, m\n70,5;1,8\n61,25;1,75\n",
+            {"Weight, kg": [70.5, 61.25], "Height, m": [1.8, 1.75]},
+        ),
+        ("a;b\n1,234;0,5\n", {"a": [1.234], "b": [0.5]}),
+        ("a;b\n1.234;0,5\n", {"a": [1234], "b": [0.5]}),
+        ('a,b\n"1,234",0.5\n', {"a": [1234], "b": [0.5]}),
+        ("a,b\n1.234,1\n", {"a": [1.234], "b": [1]}),
+        ("a\n1,5\n2,25\n", {"a": [1.5, 2.25]}),
+        (",a\n0,5\n1,6\n", {"column_1": [0, 1], "a": [5, 6]}),
+        ("a,b,\n1,2,3\n4,5,6\n", {"a": [1, 4], "b": [2, 5], "column_3": [3, 6]}),
+        ("id,2023,2024\n1,2,3\n", {"id": [1], "2023": [2], "2024": [3]}),
+        ("a,b\n,x\n,\nNA,NA\n1,\n", {"a": [None, None, 1], "b": ["x", "NA", ""]}),
+        (f"a,b\n{2**53 + 1},{2**64 - 1}\n,1\n", {"a": [2**53 + 1, None], "b": [2**64 - 1, 1]}),
+        ('a,b\n1,5" nail\n2," two\nlines "\n', {"a": [1, 2], "b": ['5" nail', " two\nlines "]}),
+        ("a,b\nTotal,1\nTotal,2\n", {"a": ["Total", "Total"], "b": [1, 2]}),
+    ],
+)
+def test_harder_files(tmp_path, content, expected):
+    assert Shard(save(tmp_path, content)).to_arrow().to_pydict() == expected
+
+
+def test_booleans_and_times(tmp_path):
+    path = save(tmp_path, "b,d,t,z\nTRUE,1970-01-02,1970-01-01 00:00:01,1970-01-01 00:00:02 UTC\n")
+    assert as_lists(whole(path)) == {"b": [True], "d": [1], "t": [10**6], "z": [2 * 10**6]}
+
+
+def test_a_row_is_not_blank_merely_because_the_chosen_columns_are(tmp_path):
+    assert Shard(save(tmp_path, "a,b\n,1\n,\n2,3\n"), columns=["a"]).to_arrow()["a"].to_pylist() == [None, 2]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            "a;b\n1,234;1\n",
+            "'1,234' there, and nothing shows whether that mark is for decimals or for thousands",
+        ),
+        ("a;b\n1.234;1\n", "decimals or for thousands"),
+        ('a,b\n"1,234",1\n', "decimals or for thousands"),
+        ("a;b\n1,5;1\n2.5;1\n", "not written as the other values are"),
+        ("a,b\n1,1\n#DIV/0!,2\n", "'#DIV/0!' there, which is not a number"),
+        ("a,b\n01/02/2024,1\n", "'01/02/2024' there, which is not .* an ISO 8601 date"),
+        ("a,b\n0x1F,1\n", "'0x1F' there"),
+        (f"a,b\n{2**70},1\n", "that no 64-bit type holds"),
+        ("1.5,2\n3.5,4\n", "line 1 has numbers where the columns' names belong"),
+        ("Ann,2\nBob,4\n", "add a header line"),
+        ("Title\na,b\n1,2\n\n3,4,5\n6,7\n", "line 5 has 3 values where the header has 2"),
+        ("a,b\n1,5,2,5\n3,5,4,5\n", "line 2 has 4 values where the header has 2"),
+        ("a,b,c\n1,2,3\n4,5,6\n7,8", "line 4 has 2 values where the header has 3"),
+        ('a,b\n1,x\n2,"cut sh', "never closed"),
+        ("n,a\nx,1\ny,2\nTotal,3\n", "seems to be totals"),
+        ("a,b\n1,2\n".encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+        ("a,b\n1,2\n".encode("utf-16")[:-1], "truncated data"),
+        ("a,b\né,2\n".encode("cp1252"), "is not in UTF-8"),
+    ],
+)
+def test_what_cannot_be_read_for_sure_is_named(tmp_path, content, message):
+    with pytest.raises(ValueError, match=rf"t\.csv.*{message}"):
+        whole(save(tmp_path, content))
+
+
+def test_a_truncated_archive_is_named(tmp_path):
+    with pytest.raises(ValueError, match=r"t\.csv\.gz.*runcated"):
+        Shard(save(tmp_path, gzip.compress(CLEAN.encode())[:-12], "t.csv.gz"))
+
+
+def test_text_in_another_encoding_spoils_only_its_own_column(tmp_path):
+    assert whole(save(tmp_path, CLEAN.encode("cp1252")), ["price"])["price"].tolist() == EXPECTED["price"]
+
+
+def test_types_follow_from_every_row_and_every_file(tmp_path):
+    save(tmp_path, "a,b,c\n" + "1,,1\n" * 300_000 + "0.5,2,1\n", "1.csv")
+    second = save(tmp_path, "C,b,a\nx,3,2\n", "2.csv")
+    shard = Shard(tmp_path)
+    assert shard.schema.types == [pa.float64(), pa.int64(), pa.string()]
+    assert shard.to_arrow()[-2:].to_pydict() == {"a": [0.5, 2], "b": [2, 3], "c": ["1", "x"]}
+    with pytest.raises(ValueError, match=re.escape(f"{second} has 'x' there")):
+        shard.loader(1, ["c"])
+    save(tmp_path, "a,b\n1,2\n", "2.csv")
+    with pytest.raises(ValueError, match=re.escape(f"has 'c' and {second} does not")):
+        Shard(tmp_path)
+
+
+def test_quoted_line_breaks_survive_any_block_boundary(tmp_path):
+    choose = random.Random(0).choices
+    texts = ["x" + "".join(choose('ab\n\n",;', k=k % 300)) for k in range(3000)] + ["long\n" * 50_000]
+    content = io.StringIO()
+    csv.writer(content).writerows([("id", "text"), *enumerate(texts)])
+    table = Shard(save(tmp_path, content.getvalue()), memory_limit="100kB").to_arrow()
+    assert table.to_pydict() == {"id": list(range(len(texts))), "text": texts}
