@@ -62,7 +62,8 @@ def convert(
         add_batch(profiles, batch)
     for name, values in (categories or {}).items():
         path = find(name, schema)[0].path
-        profiles[path] = replace(profiles[path], dictionaries=[pa.array(values)])
+        if profiles[path].dictionaries:
+            profiles[path] = replace(profiles[path], dictionaries=[pa.array(values)])
     return one_batch(Planner(schema, profiles, data.num_rows, request).outputs(), batches)
 
 

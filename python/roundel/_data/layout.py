@@ -44,7 +44,13 @@ class Field:
 
     def _finish(self, array: pa.Array) -> pa.Array:
         if self.categories is not None:
-            return codes_of(array, self.categories)
+            codes = codes_of(array, self.categories)
+            if codes.null_count and len(new := array.filter(codes.is_null()).dictionary_decode().drop_null()):
+                raise ValueError(
+                    f"column {self.leaf.name!r} has the category {new[0].as_py()!r}, "
+                    "which was not there in training"
+                )
+            return codes
         return array.fill_null(self.fill) if self.leaf.is_string and array.null_count else array
 
     def native(self) -> core.Field:

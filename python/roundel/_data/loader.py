@@ -1,9 +1,11 @@
 """Epochs of batches."""
 
+import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
@@ -35,6 +37,15 @@ def _by_output(name: str, value: Mapping[str, Any] | None) -> dict[str, Any]:
     if value is not None and not isinstance(value, Mapping):
         raise TypeError(f"{name} must be a dict by output name, not {value!r}")
     return {str(key): item for key, item in (value or {}).items() if item is not None}
+
+
+@dataclass
+class _Pass:
+    """One iterator's place."""
+
+    epoch: int
+    progress: core.Progress
+    has_begun: bool = False
 
 
 class Loader:
@@ -99,7 +110,7 @@ class Loader:
         self._entries = [output.entry() for output in outputs]
         self._rows = contents.packed(outputs)
         self._next = (0, 0)  # The epoch and the step at which the next iterator starts.
-        self._latest: tuple[int, core.Progress] | None = None
+        self._latest: _Pass | None = None
 
     def __len__(self) -> int:
         """The steps in an epoch, which is the same on every rank."""
@@ -107,21 +118,46 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         epoch, step = self._next
-        progress = core.Progress(step)
-        self._next, self._latest = (epoch + 1, 0), (epoch, progress)
-        seed = (
-            None if self._seed is None else core.derive_seed(core.derive_seed(self._seed, epoch), self._rank)
+        self._next, self._latest = (epoch + 1, 0), _Pass(epoch, core.Progress(step))
+        # Nothing is shuffled until a batch is asked for, and no Python runs between batches.
+        return itertools.chain.from_iterable(map(self._begin, [self._latest]))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a loader cannot be pickled or copied: make one in each process, and save state_dict()"
         )
-        if self._transforms is None and self._destination is None:
-            return core.Batches(self._rows, self._entries, self._maker, self._plan, seed, progress)
+
+    def _begin(self, run: _Pass) -> Iterator[Any]:
+        run.has_begun = True
+        if run is self._latest:
+            self._next = (run.epoch + 1, 0)
+        seed = self._seed
+        if seed is not None:
+            seed = core.derive_seed(core.derive_seed(seed, run.epoch), self._rank)
+        is_direct = self._transforms is None and self._destination is None
+        progress = run.progress if is_direct else core.Progress(run.progress.step)
         batches: Iterator[Any] = core.Batches(
-            self._rows, self._entries, self._maker, self._plan, seed, core.Progress(step)
+            self._rows, self._entries, self._maker, self._plan, seed, progress
         )
         if self._transforms is not None:
             batches = self._transforms.apply(batches)
         if self._destination is not None:
             batches = self._destination.deliver(batches)
-        return _counted(batches, progress)
+        return batches if is_direct else _counted(batches, run.progress)
+
+    @property
+    def batch_sampler(self) -> SimpleNamespace:
+        """Where Lightning looks for `set_epoch`."""
+        return SimpleNamespace(sampler=SimpleNamespace(set_epoch=self._set_epoch_late))
+
+    def _set_epoch_late(self, epoch: int) -> None:
+        """Lightning names the first epoch of a fit only after it has made the iterator for it."""
+        waiting = self._latest
+        self.set_epoch(epoch)
+        if waiting is not None and not waiting.has_begun:
+            if waiting.epoch != epoch:
+                waiting.epoch, waiting.progress.step = epoch, 0
+            self._latest = waiting
 
     def set_epoch(self, epoch: int) -> None:
         """Say which epoch the next iterator is. A state just loaded for that same epoch still holds."""
@@ -132,8 +168,8 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator stands, as plain values. Ranks at one step have the same state."""
         epoch, step = self._next
-        if self._latest is not None and self._latest[1].step < len(self):
-            epoch, step = self._latest[0], self._latest[1].step
+        if self._latest is not None and self._latest.progress.step < len(self):
+            epoch, step = self._latest.epoch, self._latest.progress.step
         position = {"version": _STATE_VERSION, "epoch": epoch, "step": step, "seed": self._seed}
         return position | {"memory_limit": self._limit} | self._order_settings()
 
