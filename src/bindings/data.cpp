@@ -89,6 +89,7 @@ void bind_rows(nb::module_& module) {
   }
   module.attr("DTYPES") = dtypes;
   module.def("profile", &profile, "array"_a);
+  module.def("trim_heap", &data::trim_heap);
 
   nb::class_<data::Field>(module, "Field")
       .def(nb::init<data::Shape, bool, data::Scalar>(), "dims"_a, "sparse"_a, "fill"_a);

@@ -1,6 +1,7 @@
 #include "data/storage.h"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -49,6 +50,12 @@ void Pages::release() {
   if (data_ != nullptr) munmap(data_, capacity_);
   data_ = nullptr;
   capacity_ = 0;
+}
+
+void trim_heap() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
 }
 
 SpillFile::SpillFile(int descriptor, std::string name) : descriptor_(descriptor), name_(std::move(name)) {}

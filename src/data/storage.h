@@ -29,6 +29,9 @@ class Pages {
   std::size_t capacity_ = 0;
 };
 
+/// Gives the kernel what malloc has kept of freed memory.
+void trim_heap();
+
 /// Names the file.
 struct SpillError : std::system_error {
   using std::system_error::system_error;

@@ -4,6 +4,7 @@ A column that cannot be used is not an error until someone chooses it. It is rep
 is kept in its field's metadata.
 """
 
+import contextlib
 from collections import Counter
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from roundel._core.data import MAX_NESTING
-from roundel._data.leaves import is_extension, is_list, with_values
+from roundel._data.leaves import is_extension, is_list, is_simple, with_values
 
 PROBLEM = b"roundel:problem"
 
@@ -98,6 +99,10 @@ def _admit_column(field: pa.Field, batch: pa.RecordBatch, index: int) -> tuple[p
 
 def admit(batch: pa.RecordBatch) -> pa.RecordBatch:
     uses = Counter(batch.schema.names)
+    if len(uses) == batch.num_columns and all(is_simple(f.type) and f.nullable for f in batch.schema):
+        with contextlib.suppress(pa.ArrowInvalid, pa.ArrowIndexError):  # Below finds which column it is.
+            batch.validate(full=True)
+            return batch.replace_schema_metadata()
     columns = {}
     for index, field in enumerate(batch.schema):
         if uses[field.name] > 1:

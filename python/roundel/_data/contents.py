@@ -73,7 +73,7 @@ class Builder:
         self._schemas: list[tuple[str, pa.Schema]] = []
         self._profiles = only_categories(like or {})
 
-    def add(self, batches: Iterable[pa.RecordBatch]) -> None:
+    def add(self, batches: Iterable[pa.RecordBatch], expected_rows: int = 0) -> None:
         for batch in batches:
             if len(batch) == 0 or batch.num_columns == 0:
                 continue
@@ -83,7 +83,7 @@ class Builder:
             self.rows += len(batch)
             for part in cut(batch, piece_bytes(self._store.limit)):
                 add_batch(self._profiles, part)
-                self._pieces.append(self._store.keep(part))
+                self._pieces.append(self._store.keep(part, max(expected_rows - self.rows, 0)))
 
     def finish(self, peers: Peers, balanced: bool) -> Steps[Contents]:
         own = unify(self._schemas) if self._schemas else None

@@ -10,6 +10,8 @@ import pyarrow.compute as pc
 
 _VECTOR_FIELDS = ["type", "size", "indices", "values"]
 _LISTS = ("ListType", "LargeListType", "FixedSizeListType", "ListViewType", "LargeListViewType")
+_NUMBER_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
+_NUMBER_IDS = frozenset(pa.type_for_alias(name).id for name in _NUMBER_NAMES.split())
 
 
 class Kind(Enum):
@@ -48,6 +50,11 @@ class Leaf:
         if pa.types.is_floating(type):
             return f"float{type.bit_width}"
         return f"int{type.bit_width}" if pa.types.is_temporal(type) else str(type)
+
+
+def is_simple(type: pa.DataType) -> bool:
+    """Most columns are plain numbers. Every batch asks about each, so those skip the slower questions."""
+    return type.id in _NUMBER_IDS
 
 
 def is_list(type: pa.DataType) -> bool:
@@ -104,6 +111,8 @@ def leaves_of(field: pa.Field) -> Iterator[Leaf]:
         else:
             yield Leaf(path, type, kind, dims, tensor)
 
+    if is_simple(field.type):
+        return iter([Leaf((field.name,), field.type, Kind.NUMBER, (), None)])
     return visit(field.type, (field.name,), (), None)
 
 
@@ -158,4 +167,4 @@ def extract(column: pa.Array, leaf: Leaf, finish: Callable[[pa.Array], pa.Array]
             array = array.cast(pa.large_binary())
         return finish(array) if finish else array
 
-    return descend(column, leaf.path[1:])
+    return column if is_simple(column.type) else descend(column, leaf.path[1:])

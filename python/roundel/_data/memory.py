@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from roundel._core.data import trim_heap
 from roundel._runtime import state
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?(b?)\s*", re.IGNORECASE)
@@ -71,4 +72,4 @@ def piece_bytes(limit: int) -> int:
 def release_unused() -> None:
     """Allocators keep freed memory, which would count against the process on top of what it takes next."""
     pa.default_memory_pool().release_unused()
-    pa.system_memory_pool().release_unused()
+    trim_heap()

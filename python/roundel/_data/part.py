@@ -9,6 +9,8 @@ from roundel._data.peers import Peers, Steps
 
 
 class Part(ABC):
+    expected_rows = 0  # At least this many, once `agree` has run.
+
     def agree(self, peers: Peers) -> Steps[None]:
         """Settle with the other ranks what must be known before reading. Never yields None."""
         yield from ()

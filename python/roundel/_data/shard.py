@@ -37,7 +37,7 @@ def _build(
         except StopIteration:
             said = None
     builder = Builder(limit)
-    builder.add(part.batches(limit, piece_bytes(limit)))
+    builder.add(part.batches(limit, piece_bytes(limit)), part.expected_rows)
     return (yield from builder.finish(peers, balance))
 
 

@@ -6,24 +6,33 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from roundel._data.leaves import is_simple
 from roundel._data.memory import release_unused
 from roundel._data.spill import BatchFile, open_spill_file
 
 
 def size_of(batch: pa.RecordBatch) -> int:
     """The bytes that grow with the rows. A dictionary is left out, since all slices share it."""
-    return sum((c.indices if pa.types.is_dictionary(c.type) else c).nbytes for c in batch.columns)
+    rows, bits = batch.num_rows, 0
+    for index, type in enumerate(batch.schema.types):
+        if is_simple(type) or pa.types.is_dictionary(type):
+            bits += rows * type.bit_width
+        else:
+            bits += 8 * batch.column(index).nbytes
+    return int(bits + 7) // 8
 
 
 def cut(batch: pa.RecordBatch, max_bytes: int) -> Iterator[pa.RecordBatch]:
     """Slices of about `max_bytes` at most, none empty."""
     rows = max(1, batch.num_rows * max_bytes // max(1, size_of(batch)))
     for start in range(0, batch.num_rows, rows):
-        yield batch.slice(start, rows)
+        yield batch if rows >= batch.num_rows else batch.slice(start, rows)
 
 
 def compact(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Drops the unused entries of large dictionaries, which would be written again with every slice."""
+    if not any(map(pa.types.is_dictionary, batch.schema.types)):
+        return batch
     columns = batch.columns
     for i, column in enumerate(columns):
         if pa.types.is_dictionary(column.type) and len(column.dictionary) > len(column):
@@ -77,14 +86,15 @@ class Store:
         self._in_memory: list[weakref.ref[Piece]] = []
         self._file: BatchFile | None = None
 
-    def keep(self, batch: pa.RecordBatch) -> Piece:
+    def keep(self, batch: pa.RecordBatch, rows_to_come: int = 0) -> Piece:
+        """Rows that are sure to pass the limit go to disk from the first."""
         piece = Piece(self, batch)
         self.resident += piece.size
         if self._file is not None:
             piece.move_to(self._file)
         else:
             self._in_memory.append(weakref.ref(piece))
-            self.make_room(0)
+            self.make_room(piece.size * rows_to_come // piece.rows)
         return piece
 
     def make_room(self, wanted: int) -> None:

@@ -67,6 +67,10 @@ class _ColumnarPart(FilesPart):
 class ParquetPart(_ColumnarPart):
     """Divided by rows. Only a row group that straddles two ranks is decoded by both."""
 
+    def _divide(self, sharing: Sharing) -> Steps[None]:
+        yield from super()._divide(sharing)
+        self.expected_rows = sum(map(len, self._ranges.values()))
+
     def _inspect(self, stream: pa.NativeFile) -> tuple[pa.Schema, int]:
         import pyarrow.parquet as pq
 

@@ -30,6 +30,7 @@ class _Survey:
 
     dialect: Dialect
     columns: dict[tuple[str, int], tuple[int, str, Evidence]]  # The place, the name, and what it holds.
+    rows: int = 0
 
 
 def _keys(names: list[str]) -> list[tuple[str, int]]:
@@ -55,12 +56,14 @@ class CsvPart(FilesPart):
             pa.schema(pa.field(name, pa.null(), metadata={ANY_CASE: ""}) for name in names)
         )
         evidence = [Evidence() for _ in indices]
+        rows = 0
         for block in itertools.islice(text.blocks(span, indices, _SURVEY_BYTES), blocks):
+            rows += len(block[0])
             for seen, cells in zip(evidence, block, strict=True):
                 seen.add(cells)
         keys = _keys(names)
         return _Survey(
-            text.dialect, {keys[i]: (i, names[i], e) for i, e in zip(indices, evidence, strict=True)}
+            text.dialect, {keys[i]: (i, names[i], e) for i, e in zip(indices, evidence, strict=True)}, rows
         )
 
     def _first_schema(self) -> pa.Schema:
@@ -96,6 +99,8 @@ class CsvPart(FilesPart):
             with self._by_key[key].named_in_errors():
                 whole[key] = self._survey(TextFile(self._by_key[key]), None)
         parts |= by_file((yield whole))
+        surveyed = (whole.get(key) or mine[key] for key in self._spans)
+        self.expected_rows = sum(survey.rows for survey in surveyed if isinstance(survey, _Survey))
 
         self._surveys = {}
         for key in self._by_key:
