@@ -35,7 +35,7 @@ target_include_directories(roundel PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR
                                           $<INSTALL_INTERFACE:include> PRIVATE src)
 target_link_libraries(roundel PRIVATE OpenSSL::Crypto Threads::Threads)
 # Without contraction, ranks that pick different vector instructions still compute the same bits.
-target_compile_options(roundel PRIVATE -ffp-contract=off -fvisibility=hidden)
+target_compile_options(roundel PRIVATE -ffp-contract=off -fopenmp-simd -fvisibility=hidden)
 roundel_warnings(roundel)
 file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "/src/bindings/[^/]*$")

@@ -1,0 +1,57 @@
+#include "net/connection.h"
+
+#include <array>
+#include <cstdint>
+
+#include "base/text.h"
+#include "net/socket.h"
+#include "roundel/error.h"
+
+namespace roundel::net {
+
+pollfd Connection::interest() const {
+  return {socket_.get(), static_cast<short>(unsent_.empty() ? POLLIN : POLLIN | POLLOUT), 0};
+}
+
+void Connection::send(std::string_view message) {
+  if (!open()) return;
+  const auto size = static_cast<std::uint32_t>(message.size());
+  unsent_.append(reinterpret_cast<const char*>(&size), sizeof size).append(message);
+  flush();
+}
+
+bool Connection::flush() {
+  if (unsent_.empty()) return true;
+  // A broken connection is left for receive() to notice: the peer's last words may still be unread.
+  unsent_.erase(0, send_some(socket_, std::as_bytes(std::span(unsent_))).value_or(unsent_.size()));
+  return unsent_.empty();
+}
+
+std::optional<std::string> Connection::receive() {
+  for (;;) {
+    std::uint32_t size = 0;
+    if (unread_.size() >= sizeof size) {
+      std::memcpy(&size, unread_.data(), sizeof size);
+      if (size > kMaxMessageSize) throw Error(concat("a control message claims to have ", size, " bytes"));
+      if (unread_.size() >= sizeof size + size) {
+        std::string message = unread_.substr(sizeof size, size);
+        unread_.erase(0, sizeof size + size);
+        return message;
+      }
+    }
+    if (!open()) return std::nullopt;
+    std::array<char, 8192> buffer;
+    const auto received = receive_some(socket_, std::as_writable_bytes(std::span(buffer)));
+    if (!received) socket_.reset();
+    if (received.value_or(0) == 0) return std::nullopt;
+    unread_.append(buffer.data(), *received);
+  }
+}
+
+void Connection::close(Deadline deadline) {
+  pollfd entry{socket_.get(), POLLOUT, 0};
+  while (open() && !flush() && Clock::now() < deadline) nap({&entry, 1});
+  socket_.reset();
+}
+
+}  // namespace roundel::net

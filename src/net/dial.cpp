@@ -1,0 +1,129 @@
+#include "net/dial.h"
+
+#include <cerrno>
+#include <charconv>
+#include <system_error>
+#include <vector>
+
+#include "base/text.h"
+#include "net/socket.h"
+#include "roundel/error.h"
+
+namespace roundel::net {
+namespace {
+
+// One endpoint, and how far the greeting from it has come.
+struct Line {
+  Endpoint endpoint;
+  Fd socket;
+  Greeting greeting;
+  std::size_t received = 0;
+  Deadline next_try{};
+  Seconds pause{0.002};
+  std::string trouble = "no answer";
+
+  void hang_up(std::string reason) {
+    socket.reset();
+    trouble = std::move(reason);
+    next_try = after(pause);
+    pause = std::min<Seconds>(2 * pause, kCheckInterval);
+  }
+  void hang_up_with_errno() { hang_up(std::generic_category().message(errno)); }
+};
+
+class Dialler {
+ public:
+  Dialler(const Call& call, const Check& check) : call_(call), check_(check), deadline_(after(call.timeout)) {
+    std::string_view rest = call.address;
+    if (const std::size_t slash = rest.find('/'); slash != std::string_view::npos && !rest.starts_with('@')) {
+      std::from_chars(rest.data(), rest.data() + slash, gate_, 16);
+      rest.remove_prefix(slash + 1);
+    }
+    do {
+      const std::string_view text = rest.substr(0, rest.find(','));
+      for (const Endpoint& endpoint : resolve(text)) lines_.push_back({endpoint});
+      rest.remove_prefix(std::min(text.size() + 1, rest.size()));
+    } while (!rest.empty());
+  }
+
+  Fd run() {
+    for (Line& line : lines_) ring(line);
+    do {
+      std::vector<pollfd> fds;
+      Deadline wake = after(kCheckInterval);
+      bool hopeful = call_.persist;
+      for (Line& line : lines_) {
+        if (call_.persist && !line.socket && Clock::now() >= line.next_try) ring(line);
+        if (call_.persist && !line.socket) wake = std::min(wake, line.next_try);
+        hopeful |= static_cast<bool>(line.socket);
+        fds.push_back({line.socket.get(), POLLIN, 0});
+      }
+      if (!hopeful) break;
+      nap(fds, wake - Clock::now());
+      for (std::size_t i = 0; i < lines_.size(); ++i) {
+        if (fds[i].revents != 0 && greeted(lines_[i]) && prove(lines_[i])) return std::move(lines_[i].socket);
+      }
+      if (check_) check_();
+    } while (Clock::now() < deadline_);
+
+    std::vector<std::string> troubles;
+    troubles.reserve(lines_.size());
+    for (const Line& line : lines_) troubles.push_back(concat(line.endpoint.text(), " (", line.trouble, ')'));
+    throw Error(concat("cannot connect within ", call_.timeout.count(), " s to ", join(troubles, " or ")));
+  }
+
+ private:
+  static void ring(Line& line) {
+    line.received = 0;
+    line.socket = connect_to(line.endpoint);
+    if (!line.socket) line.hang_up_with_errno();
+  }
+
+  bool greeted(Line& line) const {
+    const auto received = receive_some(line.socket, writable_bytes_of(line.greeting).subspan(line.received));
+    if (!received) line.hang_up_with_errno();
+    line.received += received.value_or(0);
+    if (line.received < sizeof(Greeting)) return false;
+    if (line.greeting.magic != kMagic || (gate_ != 0 && line.greeting.gate != gate_)) {
+      line.hang_up("another program listens there");
+      return false;
+    }
+    if (line.greeting.version != kProtocolVersion) {
+      throw Error(concat(line.endpoint.text(), " speaks protocol version ", line.greeting.version,
+                         " and this process speaks version ", kProtocolVersion,
+                         "; install the same Roundel everywhere"));
+    }
+    return true;
+  }
+
+  bool prove(Line& line) const {
+    const Answer answer = make_answer(call_.secret, line.greeting, call_.purpose);
+    bool open = send_some(line.socket, bytes_of(answer)) == sizeof answer;
+    Proof proof{};
+    for (Bytes rest = writable_bytes_of(proof); open && !rest.empty();) {
+      std::optional<std::size_t> received;
+      if (wait_readable(line.socket.get(), deadline_, check_)) received = receive_some(line.socket, rest);
+      open = received.has_value();
+      rest = rest.subspan(received.value_or(0));
+    }
+    if (!open) {
+      line.hang_up("the handshake was not completed");
+    } else if (!proof_holds(call_.secret, line.greeting, answer, proof)) {
+      throw Error(concat(line.endpoint.text(), " has another secret: it belongs to another job, or ",
+                         "ROUNDEL_SECRET differs between hosts"));
+    }
+    return open;
+  }
+
+  const Call& call_;
+  const Check& check_;
+  Deadline deadline_;
+  std::uint64_t gate_ = 0;
+  std::vector<Line> lines_;
+};
+
+}  // namespace
+
+Fd dial(const Call& call, const Check& check) { return Dialler(call, check).run(); }
+
+}  // namespace roundel::net

@@ -1,0 +1,155 @@
+#include "net/gate.h"
+
+#include <cerrno>
+#include <set>
+#include <stdexcept>
+
+#include "base/text.h"
+#include "net/socket.h"
+
+namespace roundel::net {
+namespace {
+
+// Past this many unfinished handshakes the oldest is dropped. A real peer then calls again.
+constexpr std::size_t kMaxCallers = 128;
+constexpr Seconds kHandshakeTime{30};
+
+struct Listening {
+  std::vector<Fd> sockets;
+  std::vector<std::string> endpoints;
+
+  bool add(const Endpoint& endpoint) {
+    Fd socket = listen_on(endpoint);
+    if (!socket) return false;
+    endpoints.push_back(local_endpoint(socket).text());
+    sockets.push_back(std::move(socket));
+    return true;
+  }
+};
+
+Listening listen_at(const std::string& text) {
+  Listening listening;
+  for (const Endpoint& endpoint : resolve(text)) {
+    if (listening.add(endpoint)) return listening;
+    if (errno == EADDRINUSE) break;
+  }
+  throw_errno(concat("listen on ", text));
+}
+
+Listening listen_on_interfaces(const std::vector<std::string>& names) {
+  const std::vector<InterfaceAddress> addresses = interface_addresses();
+  Listening listening;
+  for (const std::string& name : names) {
+    bool listens = false;
+    std::set<std::string> known;
+    for (const InterfaceAddress& address : addresses) {
+      known.insert(address.name);
+      if (address.name == name) listens |= listening.add(address.endpoint);
+    }
+    if (!listens) {
+      throw std::invalid_argument(
+          concat("the network interface '", name, "' has no usable address; this host has ", join(known)));
+    }
+  }
+  return listening;
+}
+
+Listening listen_everywhere() {
+  Listening listening;
+  const bool has_ipv6 = listening.add(resolve("[::]:0").front());
+  if (!has_ipv6) listening = listen_at("0.0.0.0:0");
+  const std::uint16_t port = local_endpoint(listening.sockets.front()).port();
+  listening.endpoints.clear();
+  for (const InterfaceAddress& address : interface_addresses()) {
+    if (address.loopback || (address.endpoint.family() == AF_INET6 && !has_ipv6)) continue;
+    listening.endpoints.push_back(address.endpoint.with_port(port).text());
+  }
+  if (listening.endpoints.empty()) listening.endpoints.push_back(concat("127.0.0.1:", port));
+  return listening;
+}
+
+Listening listen_as(const GateOptions& options) {
+  if (!options.endpoint.empty()) return listen_at(options.endpoint);
+  if (options.loopback_only) return listen_at("127.0.0.1:0");
+  return options.interfaces.empty() ? listen_everywhere() : listen_on_interfaces(options.interfaces);
+}
+
+}  // namespace
+
+Gate::Gate(const GateOptions& options) : secret_(options.secret), id_(random_id()) {
+  if (secret_.empty()) throw std::invalid_argument("the job's secret is empty");
+  Listening listening = listen_as(options);
+  listeners_ = std::move(listening.sockets);
+  address_ = concat(std::hex, id_, '/', join(listening.endpoints, ","));
+  if (options.local_socket) {
+    Listening local = listen_at(concat("@roundel-", std::hex, id_));
+    listeners_.push_back(std::move(local.sockets.front()));
+    local_address_ = concat(std::hex, id_, '/', local.endpoints.front());
+  }
+}
+
+std::optional<Arrival> Gate::accept(const Check& check) {
+  while (!closed_ && forks_ == fork_count()) {
+    if (auto arrival = serve(check ? kCheckInterval : kHandshakeTime)) return arrival;
+    if (check) check();
+  }
+  return std::nullopt;
+}
+
+void Gate::close() {
+  if (forks_ != fork_count()) return;
+  closed_ = true;
+  bell_.ring();
+  const std::lock_guard lock(mutex_);
+  listeners_.clear();
+  callers_.clear();
+}
+
+std::optional<Arrival> Gate::serve(Seconds limit) {
+  const std::lock_guard lock(mutex_);
+  const Deadline now = Clock::now();
+  std::erase_if(callers_, [&](const Caller& caller) { return !caller.socket || caller.deadline < now; });
+  std::vector<pollfd> fds;
+  for (const Caller& caller : callers_) fds.push_back({caller.socket.get(), POLLIN, 0});
+  for (const Fd& listener : listeners_) fds.push_back({listener.get(), POLLIN, 0});
+  fds.push_back({bell_.fd(), POLLIN, 0});
+  nap(fds, limit);
+
+  const std::size_t callers = callers_.size();
+  for (std::size_t i = 0; i < callers; ++i) {
+    if (fds[i].revents == 0) continue;
+    if (auto arrival = hear(callers_[i])) return arrival;
+  }
+  for (std::size_t i = 0; i < listeners_.size(); ++i) {
+    if (fds[callers + i].revents != 0) greet(listeners_[i]);
+  }
+  return std::nullopt;
+}
+
+void Gate::greet(const Fd& listener) {
+  Fd socket = accept_from(listener);
+  if (!socket) {
+    if (errno == EMFILE || errno == ENFILE) nap({});  // The listener stays readable, so do not spin on it.
+    return;
+  }
+  const Greeting greeting = make_greeting(id_);
+  if (send_some(socket, bytes_of(greeting)) != sizeof greeting) return;
+  if (callers_.size() >= kMaxCallers) callers_.pop_front();
+  callers_.push_back({std::move(socket), greeting, after(kHandshakeTime)});
+}
+
+std::optional<Arrival> Gate::hear(Caller& caller) {
+  const auto received =
+      receive_some(caller.socket, writable_bytes_of(caller.answer).subspan(caller.received));
+  caller.received += received.value_or(0);
+  if (received && caller.received < sizeof(Answer)) return std::nullopt;
+
+  Fd socket = std::move(caller.socket);
+  if (!received) return std::nullopt;
+  const bool holds = answer_holds(secret_, caller.greeting, caller.answer);
+  const Proof proof = holds ? make_proof(secret_, caller.greeting, caller.answer) : Proof{};
+  if (send_some(socket, bytes_of(proof)) != sizeof proof || !holds) return std::nullopt;
+  return Arrival{caller.answer.purpose, std::move(socket)};
+}
+
+}  // namespace roundel::net

@@ -1,0 +1,122 @@
+#include "net/rendezvous.h"
+
+#include <sched.h>
+
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "base/text.h"
+#include "net/switchboard.h"
+
+namespace roundel::net {
+namespace {
+
+// Only a hint, so either part may be missing.
+std::string machine_id() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::error_code ignored;
+  return boot + std::filesystem::read_symlink("/proc/thread-self/ns/net", ignored).string();
+}
+
+std::vector<std::uint16_t> allowed_cores() {
+  cpu_set_t allowed;
+  std::vector<std::uint16_t> cores;
+  if (::sched_getaffinity(0, sizeof allowed, &allowed) != 0) return cores;
+  for (std::uint16_t core = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &allowed)) cores.push_back(core);
+  }
+  return cores;
+}
+
+}  // namespace
+
+void Registrar::on_hello(int rank, Hello hello) {
+  if (std::cmp_not_equal(hello.size, hellos_.size())) {
+    return hub_.fail({concat("ranks disagree on the size of the group: rank 0 has ", hellos_.size(),
+                             " and rank ", rank, " has ", hello.size)});
+  }
+  hellos_.at(rank) = std::move(hello);
+  advance();
+}
+
+void Registrar::on_probed(int rank, bool shares_host) {
+  if (shares_host) leaders_.at(rank) = probed_.at(rank);
+  advance();
+}
+
+void Registrar::advance() {
+  if (--awaited_ != 0) return;
+  std::map<std::string, int> candidates;
+  for (int rank = 0; std::cmp_less(rank, hellos_.size()); ++rank) {
+    if (leaders_[rank] >= 0) continue;
+    const int candidate = candidates.try_emplace(hellos_[rank].machine, rank).first->second;
+    if (candidate == rank) {
+      leaders_[rank] = rank;
+    } else {
+      probed_[rank] = candidate;
+      ++awaited_;
+      hub_.send(rank, encode(Topic::kProbe, hellos_[candidate].seat.local_address));
+    }
+  }
+  if (awaited_ == 0) hub_.broadcast(encode(Topic::kRoster, roster()));
+}
+
+Roster Registrar::roster() const {
+  struct Host {
+    int number = 0;
+    std::size_t ranks = 0;
+    std::set<std::uint16_t> cores;
+  };
+  std::map<int, Host> hosts;
+  for (std::size_t rank = 0; rank < hellos_.size(); ++rank) {
+    Host& host = hosts.try_emplace(leaders_[rank], Host{static_cast<int>(hosts.size())}).first->second;
+    ++host.ranks;
+    host.cores.insert(hellos_[rank].cores.begin(), hellos_[rank].cores.end());
+  }
+  Roster roster;
+  for (std::size_t rank = 0; rank < hellos_.size(); ++rank) {
+    const Host& host = hosts.at(leaders_[rank]);
+    Seat& seat = roster.emplace_back(hellos_[rank].seat);
+    seat.host = host.number;
+    seat.crowded = host.ranks > host.cores.size();
+  }
+  return roster;
+}
+
+Roster Applicant::apply(const Options& options, const Gate& gate, Uplink& uplink, const Check& check) {
+  const Seat seat{gate.address(), gate.local_address(), options.tcp_only};
+  uplink.send(encode(Topic::kHello, Hello{options.size, seat, machine_id(), allowed_cores()}));
+  for (;;) {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, kCheckInterval, [&] { return probe_ || roster_; });
+    if (roster_) {
+      if (std::cmp_not_equal(roster_->size(), options.size)) throw Error("the roster has the wrong size");
+      return *std::move(roster_);
+    }
+    const std::optional<std::string> probe = std::exchange(probe_, std::nullopt);
+    lock.unlock();
+    if (probe) {
+      uplink.send(encode(Topic::kProbed, shares_host(*probe, options.secret, options.start_timeout, check)));
+    } else {
+      check();
+    }
+  }
+}
+
+void Applicant::on_probe(std::string local_address) {
+  const std::lock_guard lock(mutex_);
+  probe_ = std::move(local_address);
+  changed_.notify_all();
+}
+
+void Applicant::on_roster(Roster roster) {
+  const std::lock_guard lock(mutex_);
+  roster_ = std::move(roster);
+  changed_.notify_all();
+}
+
+}  // namespace roundel::net

@@ -1,0 +1,88 @@
+#include "transport/mesh.h"
+
+#include <sched.h>
+
+#include <array>
+
+namespace roundel::transport {
+namespace {
+
+using std::chrono::microseconds;
+
+// A wait spins, then yields its core, then sleeps. Waking a sleeper takes tens of microseconds, which
+// matters little once a wait is a millisecond old.
+constexpr microseconds kSpinTime{50};
+constexpr microseconds kYieldTime{1000};
+// With no core to itself, a rank that spins only keeps its peer from running.
+constexpr microseconds kSharedYieldTime{100};
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+Mesh::Mesh(std::shared_ptr<const Directory> directory, std::vector<int> ranks, std::uint64_t channel,
+           net::Check check)
+    : directory_(std::move(directory)),
+      ranks_(std::move(ranks)),
+      channel_(channel),
+      check_(std::move(check)),
+      links_(ranks_.size()),
+      crowded_(directory_->roster().at(directory_->rank()).crowded) {}
+
+void Mesh::connect(Route route) {
+  const auto is_new = [&](int member) { return member != kNobody && !links_[member]; };
+  // The higher rank calls. Both calls come before either answer, so no two ranks wait for each other's call.
+  for (const int member : {route.to, route.from}) {
+    if (is_new(member) && ranks_[member] < directory_->rank()) {
+      links_[member] = directory_->call(ranks_[member], channel_, check_);
+    }
+  }
+  for (const int member : {route.to, route.from}) {
+    if (is_new(member)) links_[member] = directory_->answer(ranks_[member], channel_, check_);
+  }
+}
+
+void Mesh::idle(Route route, std::size_t bytes, IdleSince& since) {
+  const auto now = net::Clock::now();
+  if (!since) since = now;
+  const auto waited = now - *since;
+  const bool shares_core = crowded_ || background_;
+  if (!shares_core && waited < kSpinTime) {
+    relax();
+  } else if (waited < (shares_core ? kSharedYieldTime : kYieldTime)) {
+    ::sched_yield();
+  } else {
+    sleep(route, bytes);
+  }
+}
+
+void Mesh::sleep(Route route, std::size_t bytes) {
+  const bool one_link = route.to == route.from;
+  const std::array<int, 2> members{route.from, one_link ? kNobody : route.to};
+  const std::array<Need, 2> needs{{{one_link, bytes}, {true, 0}}};
+  std::array<pollfd, 2> fds{{{-1, 0, 0}, {-1, 0, 0}}};
+  bool blocked = true;
+  int lost = kNobody;
+  for (std::size_t i = 0; i < members.size(); ++i) {
+    if (members[i] == kNobody) continue;
+    Link& peer = link(members[i]);
+    if (peer.closed()) lost = members[i];
+    const std::optional<pollfd> entry = peer.begin_sleep(needs[i]);
+    blocked &= entry.has_value();
+    fds[i] = entry.value_or(fds[i]);
+  }
+  if (blocked && lost != kNobody) throw_lost(ranks_[lost], check_);
+  const bool woken = !blocked || net::nap(fds);
+  for (const int member : members) {
+    if (member != kNobody) link(member).end_sleep();
+  }
+  if (!woken) check_();
+}
+
+}  // namespace roundel::transport

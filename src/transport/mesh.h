@@ -1,0 +1,37 @@
+// The fabric of a real process set. Links open on first use, so a rank has only those its algorithms need.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "transport/directory.h"
+#include "transport/fabric.h"
+
+namespace roundel::transport {
+
+class Mesh final : public Fabric {
+ public:
+  /// `check` runs during every wait that goes to sleep.
+  Mesh(std::shared_ptr<const Directory> directory, std::vector<int> ranks, std::uint64_t channel,
+       net::Check check);
+
+  void connect(Route route) override;
+  Link& link(int member) override { return *links_[member]; }
+  void idle(Route route, std::size_t bytes, IdleSince& since) override;
+
+  /// A background thread shares its core with the program's own work, so it does not spin.
+  void set_background(bool background) { background_ = background; }
+
+ private:
+  void sleep(Route route, std::size_t bytes);
+
+  std::shared_ptr<const Directory> directory_;
+  std::vector<int> ranks_;
+  std::uint64_t channel_;
+  net::Check check_;
+  std::vector<std::unique_ptr<Link>> links_;
+  bool crowded_;
+  bool background_ = false;
+};
+
+}  // namespace roundel::transport

@@ -1,0 +1,55 @@
+#include "transport/tcp_link.h"
+
+#include <algorithm>
+
+#include "net/socket.h"
+
+namespace roundel::transport {
+namespace {
+
+constexpr std::size_t kBufferSize = std::size_t{128} << 10;
+// Larger reads go straight to their destination.
+constexpr std::size_t kSmallRead = 4096;
+// One call sends no more than this, so that receiving gets its turn while the data is still in the cache.
+constexpr std::size_t kPiece = std::size_t{256} << 10;
+
+}  // namespace
+
+TcpLink::TcpLink(net::Fd socket)
+    : socket_(std::move(socket)), buffer_(std::make_unique_for_overwrite<std::byte[]>(kBufferSize)) {}
+
+std::size_t TcpLink::send(ConstBytes head, ConstBytes tail) {
+  head = head.first(std::min(head.size(), kPiece));
+  const auto sent = net::send_some(socket_, head, tail.first(std::min(tail.size(), kPiece - head.size())));
+  closed_ |= !sent;
+  return sent.value_or(0);
+}
+
+std::size_t TcpLink::read_socket(Bytes into) {
+  const auto received = net::receive_some(socket_, into);
+  closed_ |= !received;
+  return received.value_or(0);
+}
+
+ConstBytes TcpLink::peek(std::size_t at_least) {
+  if (end_ - begin_ < at_least) {
+    end_ -= begin_;
+    std::memmove(buffer_.get(), buffer_.get() + begin_, end_);
+    begin_ = 0;
+    end_ += read_socket({buffer_.get() + end_, kBufferSize - end_});
+    if (end_ < at_least) return {};
+  }
+  return {buffer_.get() + begin_, end_ - begin_};
+}
+
+std::size_t TcpLink::receive(Bytes into) {
+  return begin_ == end_ && into.size() > kSmallRead ? read_socket(into) : Link::receive(into);
+}
+
+std::optional<pollfd> TcpLink::begin_sleep(Need need) {
+  if (need.bytes != 0 && end_ - begin_ >= need.bytes) return std::nullopt;
+  return pollfd{socket_.get(), static_cast<short>((need.bytes != 0 ? POLLIN : 0) | (need.room ? POLLOUT : 0)),
+                0};
+}
+
+}  // namespace roundel::transport

@@ -1,0 +1,32 @@
+// A link over a TCP socket.
+#pragma once
+
+#include "net/fd.h"
+#include "transport/link.h"
+
+namespace roundel::transport {
+
+class TcpLink final : public Link {
+ public:
+  explicit TcpLink(net::Fd socket);
+
+  std::size_t send(ConstBytes head, ConstBytes tail) override;
+  ConstBytes peek(std::size_t at_least) override;
+  void consume(std::size_t size) override { begin_ += size; }
+  std::size_t receive(Bytes into) override;
+  std::optional<pollfd> begin_sleep(Need need) override;
+  void end_sleep() override {}
+  bool closed() const override { return closed_; }
+
+ private:
+  std::size_t read_socket(Bytes into);
+
+  net::Fd socket_;
+  // Holds what has been read ahead, so that a small message and its header cost one system call.
+  std::unique_ptr<std::byte[]> buffer_;
+  std::size_t begin_ = 0;
+  std::size_t end_ = 0;
+  bool closed_ = false;
+};
+
+}  // namespace roundel::transport
