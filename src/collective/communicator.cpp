@@ -1,0 +1,117 @@
+#include "collective/communicator.h"
+
+namespace roundel::collective {
+namespace {
+
+// Up to here the opening's fewer steps outweigh its extra bytes. Between two members it has no extra bytes.
+constexpr std::size_t kOpeningLimit = std::size_t{32} << 10;
+// A large allreduce runs in segments of this many bytes for each member, so that what the reduce-scatter
+// wrote is still in the cache for the allgather.
+constexpr std::size_t kSegmentShare = std::size_t{512} << 10;
+
+}  // namespace
+
+void Communicator::begin(std::uint64_t digest, bool willing) {
+  digest_ = digest;
+  willing_ = willing;
+  agreed_ = false;
+}
+
+bool Communicator::agree() {
+  if (!agreed_) agreed_ = opening_.run(digest_, willing_, {});
+  return agreed_;
+}
+
+bool Communicator::allreduce(const Reduction& reduction, const std::byte* input, std::byte* output,
+                             std::size_t count) {
+  const std::size_t unit = reduction.unit(false);
+  if (size() == 1) {
+    reduction.reduce_alone(output, input, count);
+    return true;
+  }
+  if (size() == 2 || count * unit <= kOpeningLimit) {
+    agreed_ = opening_.run(digest_, willing_, {&reduction, input, output, count});
+    if (!agreed_) return false;
+  } else {
+    if (!agree()) return false;
+    const std::size_t segment = kSegmentShare * size() / unit;
+    Plan plan;
+    for (std::size_t at = 0; at < count; at += segment) {
+      const std::size_t length = std::min(segment, count - at);
+      if (at == 0 || length != segment) plan = plan_allreduce(topology_, length);
+      std::byte* const out = output + at * unit;
+      std::byte* const partial = reduction.widens() ? partial_.reserve(length * reduction.unit(true)) : out;
+      execute(plan, {input + at * unit, partial, out}, &reduction);
+    }
+  }
+  reduction.finish(output, count);
+  return true;
+}
+
+void Communicator::reduce_scatter(const Reduction& reduction, const std::byte* input, std::byte* output,
+                                  const Bounds& bounds) {
+  const std::size_t count = bounds[me() + 1] - bounds[me()];
+  if (size() == 1) return reduction.reduce_alone(output, input, count);
+  Scratch partial;  // As large as the input, so it is not kept.
+  execute(plan_reduce_scatter(topology_, bounds),
+          {input, partial.reserve(bounds.back() * reduction.unit(true)), output, bounds[me()]}, &reduction);
+  reduction.finish(output, count);
+}
+
+void Communicator::allgather(const std::byte* input, std::byte* output, const Bounds& bounds) {
+  copy_bytes(output + bounds[me()], input, bounds[me() + 1] - bounds[me()]);
+  execute(plan_allgather(topology_, bounds), {.output = output});
+}
+
+void Communicator::broadcast(std::byte* data, std::size_t size, int root) {
+  execute(plan_broadcast(topology_, root, size), {.output = data});
+}
+
+void Communicator::alltoall(const std::byte* input, const Bounds& sent, std::byte* output,
+                            const Bounds& received) {
+  copy_bytes(output + received[me()], input + sent[me()], sent[me() + 1] - sent[me()]);
+  execute(plan_alltoall(topology_, sent, received), {.input = input, .output = output});
+}
+
+void Communicator::swap(int peer, ConstBytes mine, Bytes theirs) {
+  Exchange exchange(fabric_, {peer, peer}, {&mine, 1});
+  exchange.read(theirs);
+  exchange.finish();
+}
+
+void Communicator::execute(const Plan& plan, const Buffers& buffers, const Reduction* reduction) {
+  const auto unit = [&](bool wide) { return reduction != nullptr ? reduction->unit(wide) : 1; };
+  const auto target = [&](Area area, std::size_t offset) {
+    return area == Area::kPartial ? buffers.partial + offset * unit(true)
+                                  : buffers.output + (offset - buffers.output_offset) * unit(false);
+  };
+  const auto source = [&](Area area, std::size_t offset) -> Values {
+    return {area == Area::kInput ? buffers.input + offset * unit(false) : target(area, offset),
+            area == Area::kPartial};
+  };
+
+  std::vector<ConstBytes> outgoing;
+  for (const Step& step : plan) {
+    outgoing.clear();
+    for (const Send& send : step.sends) {
+      const Values values = source(send.from, send.offset);
+      outgoing.emplace_back(values.data, send.count * unit(values.wide));
+    }
+    Exchange exchange(fabric_, step.route, outgoing);
+    for (const Receive& receive : step.receives) {
+      if (!receive.with) {
+        exchange.read({target(receive.into, receive.offset), receive.count * unit(false)});
+        continue;
+      }
+      const auto combine = [&](const std::byte* data, std::size_t first, std::size_t length) {
+        const std::size_t offset = receive.offset + first;
+        reduction->combine(target(receive.into, offset), source(*receive.with, offset), {data, receive.wide},
+                           length, receive.into == Area::kOutput);
+      };
+      exchange.stream(receive.count, unit(receive.wide), false, combine);
+    }
+    exchange.finish();
+  }
+}
+
+}  // namespace roundel::collective

@@ -1,0 +1,167 @@
+#include "collective/kernels.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#include "collective/element.h"
+
+namespace roundel::collective {
+namespace {
+
+// Min and Max pass a NaN on, as NumPy and torch do. Integers wrap round.
+template <ReduceOp kOp, typename T>
+[[gnu::always_inline]] inline T apply(T a, T b) {
+  if constexpr (std::is_same_v<T, Bool>) {
+    const int votes = int{a != Bool{}} + int{b != Bool{}};
+    return static_cast<Bool>(kOp == ReduceOp::kSum || kOp == ReduceOp::kMax ? votes != 0 : votes == 2);
+  } else if constexpr (kOp == ReduceOp::kMin) {
+    return a < b || a != a ? a : b;  // NOLINT(misc-redundant-expression)
+  } else if constexpr (kOp == ReduceOp::kMax) {
+    return a > b || a != a ? a : b;  // NOLINT(misc-redundant-expression)
+  } else if constexpr (std::is_integral_v<T>) {
+    using Unsigned = std::conditional_t<sizeof(T) == 8, std::uint64_t, std::uint32_t>;
+    const auto x = static_cast<Unsigned>(static_cast<std::make_unsigned_t<T>>(a));
+    const auto y = static_cast<Unsigned>(static_cast<std::make_unsigned_t<T>>(b));
+    return static_cast<T>(kOp == ReduceOp::kSum ? x + y : x * y);
+  } else {
+    return kOp == ReduceOp::kSum ? a + b : a * b;
+  }
+}
+
+template <ReduceOp kOp, typename T>
+struct Combine {
+  [[gnu::always_inline]] static void run(std::byte* out, const std::byte* a, const std::byte* b,
+                                         std::size_t count, double factor) {
+#pragma omp simd
+    for (std::size_t i = 0; i < count; ++i) {
+      T value = apply<kOp>(load<T>(a, i), load<T>(b, i));
+      if constexpr (std::is_floating_point_v<T>) value *= static_cast<T>(factor);
+      if constexpr (Complex<T>) value *= static_cast<typename T::value_type>(factor);
+      store(out, i, value);
+    }
+  }
+};
+
+// A complex sum is the sum of twice as many reals.
+template <Complex T>
+struct Combine<ReduceOp::kSum, T> {
+  [[gnu::always_inline]] static void run(std::byte* out, const std::byte* a, const std::byte* b,
+                                         std::size_t count, double factor) {
+    Combine<ReduceOp::kSum, typename T::value_type>::run(out, a, b, 2 * count, factor);
+  }
+};
+
+template <Half T>
+struct Widen {
+  [[gnu::always_inline]] static void run(std::byte* out, const std::byte* in, std::size_t count) {
+#pragma omp simd
+    for (std::size_t i = 0; i < count; ++i) store(out, i, T{load<std::uint16_t>(in, i)}.wide());
+  }
+};
+
+template <Half T>
+struct Narrow {
+  [[gnu::always_inline]] static void run(std::byte* out, const std::byte* in, std::size_t count) {
+#pragma omp simd
+    for (std::size_t i = 0; i < count; ++i) store(out, i, T::from(load<float>(in, i)).bits);
+  }
+};
+
+// The same loop, compiled once for each instruction set.
+template <typename Loop, typename Signature = decltype(&Loop::run)>
+struct Versions;
+
+template <typename Loop, typename... Arguments>
+struct Versions<Loop, void (*)(Arguments...)> {
+  static void baseline(Arguments... arguments) { Loop::run(arguments...); }
+#if defined(__x86_64__)
+  [[gnu::target("avx2")]] static void avx2(Arguments... arguments) { Loop::run(arguments...); }
+  [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl")]] static void avx512(Arguments... arguments) {
+    Loop::run(arguments...);
+  }
+  static auto pick(Isa isa) { return isa == Isa::kAvx512 ? &avx512 : isa == Isa::kAvx2 ? &avx2 : &baseline; }
+#else
+  static auto pick(Isa /*isa*/) { return &baseline; }
+#endif
+};
+
+#if defined(__x86_64__)
+[[gnu::target("avx2,f16c")]] void widen_f16c(std::byte* out, const std::byte* in, std::size_t count) {
+  for (; count >= 8; count -= 8, out += 32, in += 16) {
+    _mm256_storeu_ps(reinterpret_cast<float*>(out),
+                     _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i_u*>(in))));
+  }
+  Widen<Float16>::run(out, in, count);
+}
+
+[[gnu::target("avx2,f16c")]] void narrow_f16c(std::byte* out, const std::byte* in, std::size_t count) {
+  for (; count >= 8; count -= 8, out += 16, in += 32) {
+    _mm_storeu_si128(
+        reinterpret_cast<__m128i_u*>(out),
+        _mm256_cvtps_ph(_mm256_loadu_ps(reinterpret_cast<const float*>(in)), _MM_FROUND_TO_NEAREST_INT));
+  }
+  Narrow<Float16>::run(out, in, count);
+}
+#endif
+
+}  // namespace
+
+const std::vector<Isa>& supported_isas() {
+  static const auto* const isas = [] {
+    auto* found = new std::vector{Isa::kBaseline};
+#if defined(__x86_64__)
+    // Every processor with AVX2 also has F16C.
+    if (__builtin_cpu_supports("avx2")) found->push_back(Isa::kAvx2);
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      found->push_back(Isa::kAvx512);
+    }
+#endif
+    return found;
+  }();
+  return *isas;
+}
+
+std::string_view name_of(Isa isa) {
+#if defined(__x86_64__)
+  constexpr std::string_view kBaseline = "SSE2";
+#elif defined(__aarch64__)
+  constexpr std::string_view kBaseline = "NEON";
+#else
+  constexpr std::string_view kBaseline = "scalar";
+#endif
+  return isa == Isa::kAvx512 ? "AVX-512" : isa == Isa::kAvx2 ? "AVX2" : kBaseline;
+}
+
+CombineKernel combine_kernel(DType dtype, ReduceOp op, Isa isa) {
+  return visit(dtype, [&]<typename T>() -> CombineKernel {
+    if constexpr (!Half<T>) {
+      if (op == ReduceOp::kSum) return Versions<Combine<ReduceOp::kSum, T>>::pick(isa);
+      if (op == ReduceOp::kProduct) return Versions<Combine<ReduceOp::kProduct, T>>::pick(isa);
+    }
+    if constexpr (!Half<T> && !Complex<T>) {
+      if (op == ReduceOp::kMin) return Versions<Combine<ReduceOp::kMin, T>>::pick(isa);
+      if (op == ReduceOp::kMax) return Versions<Combine<ReduceOp::kMax, T>>::pick(isa);
+    }
+    return nullptr;
+  });
+}
+
+ConvertKernel widen_kernel(DType half, Isa isa) {
+  if (half == DType::kBFloat16) return Versions<Widen<BFloat16>>::pick(isa);
+#if defined(__x86_64__)
+  if (isa != Isa::kBaseline) return widen_f16c;
+#endif
+  return Versions<Widen<Float16>>::baseline;
+}
+
+ConvertKernel narrow_kernel(DType half, Isa isa) {
+  if (half == DType::kBFloat16) return Versions<Narrow<BFloat16>>::pick(isa);
+#if defined(__x86_64__)
+  if (isa != Isa::kBaseline) return narrow_f16c;
+#endif
+  return Versions<Narrow<Float16>>::baseline;
+}
+
+}  // namespace roundel::collective

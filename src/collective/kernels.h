@@ -1,0 +1,31 @@
+// Element-wise loops, compiled for several instruction sets and chosen at run time.
+// Pointers need no alignment, and an output may be one of the inputs.
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+#include <vector>
+
+#include "roundel/request.h"
+
+namespace roundel::collective {
+
+/// kBaseline is SSE2 on x86-64 and NEON on Arm, which every such processor has.
+enum class Isa : std::uint8_t { kBaseline, kAvx2, kAvx512 };
+
+/// Those that this processor runs, the best last.
+const std::vector<Isa>& supported_isas();
+std::string_view name_of(Isa isa);
+
+/// out = op(a, b) * factor. Integers and booleans ignore the factor.
+using CombineKernel = void (*)(std::byte* out, const std::byte* a, const std::byte* b, std::size_t count,
+                               double factor);
+using ConvertKernel = void (*)(std::byte* out, const std::byte* in, std::size_t count);
+
+/// For Sum, Min, Max and Product on every type but the half types. Null where the type has no such op.
+CombineKernel combine_kernel(DType dtype, ReduceOp op, Isa isa = supported_isas().back());
+/// From a half type to float32, and back.
+ConvertKernel widen_kernel(DType half, Isa isa = supported_isas().back());
+ConvertKernel narrow_kernel(DType half, Isa isa = supported_isas().back());
+
+}  // namespace roundel::collective
