@@ -8,10 +8,15 @@ class HorovodInternalError(RuntimeError):
     """
 
     __module__ = "roundel"
+    _disagreement = False  # whether the ranks asked for different things, which leaves the group usable
 
     def __init__(self, message: object = "", rank: int | None = None) -> None:
         super().__init__(message)
         self.rank = rank
+
+
+class InitError(HorovodInternalError, ValueError):
+    """The group could not be formed. Horovod's programs expect a ValueError from `init`."""
 
 
 class WorkerError(RuntimeError):

@@ -1,0 +1,1 @@
+"""The group and its collectives, for any array library."""

@@ -1,0 +1,16 @@
+"""What a process needs to know to find its group."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    rank: int = 0
+    size: int = 1
+    secret: bytes = dataclasses.field(default=b"", repr=False)
+    # Called once in each init(). Rank 0 passes its address; the others pass "" and return what rank 0 passed.
+    share_address: Callable[[str], str] = str
+    one_host: bool = True  # if so, nothing listens beyond loopback
+    start_timeout: float | None = None
+    interfaces: Sequence[str] = ()

@@ -1,0 +1,119 @@
+"""How ranks find each other with no driver: during init(), rank 0 listens at a place that all know."""
+
+import contextlib
+import functools
+import hmac
+import ipaddress
+import os
+import sys
+import threading
+
+from roundel import _core
+from roundel._channel import Channel, Message
+from roundel._errors import HorovodInternalError
+from roundel._runtime.launch import Launch
+from roundel._runtime.launchers.board import absence, ask_board
+from roundel._runtime.launchers.foreign import Place
+from roundel._runtime.launchers.secret import secret_path, user_secret
+from roundel._runtime.launchers.variables import first_set, integer, start_timeout
+
+_DERIVED_PORTS = range(20000, 29000)  # below the ports that the kernel hands out, and torch's default
+
+
+def launch_at(place: Place) -> Launch:
+    listen_at, dial_at = endpoints(place)
+    secret = hmac.digest(user_secret(), place.identity, "sha256")
+    if place.rank == 0:
+        share = functools.partial(_tell, listen_at, secret, place.size)
+    else:
+        share = functools.partial(_ask, dial_at, secret, place.rank)
+    return Launch(place.rank, place.size, secret, share, one_host=listen_at.startswith("@"))
+
+
+def endpoints(place: Place) -> tuple[str, str]:
+    """Return where rank 0 listens, and where the others connect."""
+    host = os.environ.get("MASTER_ADDR") or place.first_host
+    if place.one_host or (host is not None and _is_loopback(host)):
+        # A Unix socket's name has room for the job's identity, and takes no port from anyone.
+        name = f"@roundel-{os.getuid()}-{place.identity.hex()[:32]}"
+        return name, name
+    if host is None:
+        raise ValueError(
+            f"this {place.launcher} job has ranks on several hosts, so MASTER_ADDR must name rank 0's host "
+            "on every rank (with Open MPI: mpirun -x MASTER_ADDR=HOST ...)"
+        )
+    # Rank 0 may not own that address: it can be a service's, or resolve to loopback there.
+    port = _port(place)
+    return f"*:{port}", f"[{host}]:{port}" if ":" in host and not host.startswith("[") else f"{host}:{port}"
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _port(place: Place) -> int:
+    if first_set("ROUNDEL_MASTER_PORT"):
+        return integer("ROUNDEL_MASTER_PORT", 1, 65535)
+    if not first_set("MASTER_PORT"):
+        return _DERIVED_PORTS[int.from_bytes(place.identity, "big") % len(_DERIVED_PORTS)]
+    port = integer("MASTER_PORT", 1, 65535)
+    distributed = sys.modules.get("torch.distributed")
+    if place.port_taken or (distributed and distributed.is_available() and distributed.is_initialized()):
+        return port + 1 if port < 65535 else port - 1
+    return port
+
+
+def _tell(endpoint: str, secret: bytes, size: int, address: str) -> str:
+    timeout = start_timeout()
+    try:
+        gate = _core.Gate(secret, False, endpoint=endpoint)
+    except (HorovodInternalError, OSError) as error:
+        raise HorovodInternalError(
+            f"rank 0 cannot listen at {endpoint} ({error}). If another job is using it, "
+            "choose another MASTER_PORT, or across hosts set ROUNDEL_MASTER_PORT"
+        ) from None
+    timer = threading.Timer(timeout, gate.close)
+    missing = set(range(1, size))
+    channels = []
+    answer = Message("address", address=address)
+    with contextlib.ExitStack() as stack:
+        stack.callback(gate.close)
+        stack.callback(timer.cancel)
+        timer.start()
+        while missing and answer.kind == "address":
+            if (fd := gate.accept()) is None:
+                answer = Message("refusal", reason=absence(sorted(missing), timeout), rank=min(missing))
+                break
+            channels.append(Channel(fd))
+            stack.callback(channels[-1].close)
+            channels[-1].socket.settimeout(timeout)
+            if (question := channels[-1].receive()) is not None:
+                if question["rank"] not in missing:
+                    reason = f"two processes claim to be rank {question['rank']}"
+                    answer = Message("refusal", reason=reason, rank=None)
+                missing.discard(question["rank"])
+        gate.close()  # first, so that a rank's next init(), or torch's store, cannot reach this one
+        for channel in channels:
+            channel.send(answer)
+    if answer.kind == "refusal":
+        raise HorovodInternalError(answer["reason"], answer["rank"])
+    return address
+
+
+def _ask(endpoint: str, secret: bytes, rank: int, address: str) -> str:
+    timeout = start_timeout()
+    try:
+        shared = ask_board(endpoint, secret, rank, address, timeout, timeout)
+    except HorovodInternalError as error:
+        if error.rank is not None:
+            raise
+        raise HorovodInternalError(
+            f"rank {rank} could not join rank 0 at {endpoint}: {error}. All ranks need the same launcher "
+            f"settings, and the same ROUNDEL_SECRET or {secret_path()}"
+        ) from None
+    if shared is None:
+        raise HorovodInternalError("rank 0 went away during init()", 0)
+    return shared

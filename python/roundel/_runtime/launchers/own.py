@@ -1,0 +1,88 @@
+"""The environment of a rank that Roundel's own launcher started."""
+
+import atexit
+import contextlib
+import dataclasses
+import functools
+import os
+import sys
+
+from roundel import _core
+from roundel._channel import Channel, Message
+from roundel._errors import HorovodInternalError
+from roundel._runtime.launch import Launch
+from roundel._runtime.launchers.board import ask_board
+from roundel._runtime.launchers.variables import rank_and_size, start_timeout
+
+DIAL_SECONDS = 30.0
+
+_ADDRESS = "ROUNDEL_LAUNCHER_ADDRESS"
+_SECRET = "ROUNDEL_LAUNCHER_SECRET"
+_ONE_HOST = "ROUNDEL_LAUNCHER_ONE_HOST"
+
+
+def job_variables(address: str, secret: str, one_host: bool) -> dict[str, str]:
+    """Return what the launcher adds to every rank's environment."""
+    host, _, port = address.partition("/")[2].partition(",")[0].rpartition(":")
+    return {
+        _ADDRESS: address,
+        _SECRET: secret,
+        _ONE_HOST: str(int(one_host)),
+        # Only for programs that read them.
+        "HOROVOD_CONTROLLER": "gloo",
+        "HOROVOD_CPU_OPERATIONS": "gloo",
+        "HOROVOD_GLOO_RENDEZVOUS_ADDR": host.strip("[]"),
+        "HOROVOD_GLOO_RENDEZVOUS_PORT": port,
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    rank: int
+    size: int
+    address: str  # the launcher's
+    secret: str = dataclasses.field(repr=False)
+    one_host: bool
+
+    @staticmethod
+    def from_environment() -> "Job | None":
+        if _ADDRESS not in os.environ:
+            return None
+        rank, size = rank_and_size("HOROVOD_RANK", "HOROVOD_SIZE")
+        return Job(rank, size, os.environ[_ADDRESS], os.environ[_SECRET], os.environ[_ONE_HOST] == "1")
+
+    @staticmethod
+    def take_from_environment() -> "Job":
+        """Read the job and remove it, so that no process started from here takes itself for a rank."""
+        job = Job.from_environment()
+        assert job is not None
+        for name in (_ADDRESS, _SECRET, _ONE_HOST):
+            del os.environ[name]
+        return job
+
+    def launch(self) -> Launch:
+        return Launch(self.rank, self.size, self.secret.encode(), self._share_address, self.one_host)
+
+    @functools.cache  # noqa: B019 - so that it happens once, however often init() is called
+    def report_lost_peer_at_exit(self) -> None:
+        """If the loss of a peer ends this program, tell the launcher, which then names the peer instead."""
+        atexit.register(self._report_lost_peer)
+
+    def _share_address(self, address: str) -> str:
+        shared = ask_board(
+            self.address, self.secret.encode(), self.rank, address, DIAL_SECONDS, start_timeout()
+        )
+        if shared is None:
+            raise HorovodInternalError("the connection to the launcher was lost during init()")
+        return shared
+
+    def _report_lost_peer(self) -> None:
+        error = getattr(sys, "last_value", None)
+        if isinstance(error, HorovodInternalError) and error.rank is not None:
+            with contextlib.suppress(HorovodInternalError):
+                channel = Channel(_core.dial(self.address, self.secret.encode(), 1.0))
+                failure = {"rank": self.rank, "text": f"failed: {error}", "blames": error.rank}
+                channel.send(Message("lost peer", failure=failure))
+                channel.socket.settimeout(1.0)
+                channel.receive()  # the launcher hangs up once it has taken note
+                channel.close()

@@ -1,0 +1,75 @@
+"""Subsets of the ranks, and the core's handle for each."""
+
+import operator
+from collections.abc import Iterable
+from typing import NoReturn
+
+from roundel import _core
+from roundel._errors import HorovodInternalError
+from roundel._runtime import session
+
+
+class ProcessSet:
+    """Ranks that run collectives among themselves, once `init` or `add_process_set` has registered them."""
+
+    __module__ = "roundel.common.process_sets"
+    mpi_comm = None
+
+    def __init__(self, ranks_or_comm: Iterable[int]) -> None:
+        self.ranks = sorted(rank_list(ranks_or_comm, "a process set"))
+        self.process_set_id: int | None = None
+
+    def size(self) -> int | None:
+        """Return the number of members, or None if the set is not registered."""
+        return None if self.process_set_id is None else len(self._members())
+
+    def rank(self) -> int | None:
+        """Return this process's position among the members, or None if the set is not registered."""
+        if self.process_set_id is None:
+            return None
+        if not self.included():
+            refuse(self)
+        return self._members().index(session.rank())
+
+    def included(self) -> bool | None:
+        """Return whether this process is a member, or None if the set is not registered."""
+        return None if self.process_set_id is None else session.rank() in self._members()
+
+    def _members(self) -> list[int]:
+        session.current()
+        if self.process_set_id not in registered:
+            refuse(self)
+        return registered[self.process_set_id][0].ranks
+
+    def __repr__(self) -> str:
+        return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks}, mpi_comm=None)"
+
+
+def rank_list(ranks: Iterable[int], role: str) -> list[int]:
+    if hasattr(ranks, "Get_rank"):
+        raise ValueError(f"Roundel does not use MPI: give {role} as a list of ranks, not as a communicator")
+    try:
+        return [operator.index(rank) for rank in ranks]
+    except TypeError:
+        raise ValueError(f"{role} must be a list of ranks, not {ranks!r}") from None
+
+
+global_process_set = ProcessSet([])
+global_process_set.process_set_id = 0
+
+# By id: the objects that stand for each set, and the core's handle for those that this rank belongs to.
+registered: dict[int | None, list[ProcessSet]] = {}
+natives: dict[int | None, _core.ProcessSet] = {}
+
+
+def native_of(process_set: ProcessSet) -> _core.ProcessSet:
+    return natives.get(process_set.process_set_id) or refuse(process_set)
+
+
+def refuse(process_set: ProcessSet) -> NoReturn:
+    """Say why this rank cannot call the set's collectives."""
+    if not session.is_initialized():
+        raise HorovodInternalError("Roundel has not been initialized; call init() first")
+    if process_set.process_set_id in registered:
+        raise ValueError(f"rank {session.rank()} is not a member of {process_set}")
+    raise ValueError(f"{process_set} is not registered: it was removed, or never given to init() or added")

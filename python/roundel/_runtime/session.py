@@ -1,0 +1,75 @@
+"""What lives from `init` to `shutdown`."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from roundel import _core
+
+
+@dataclasses.dataclass
+class Session:
+    group: _core.Group
+    dynamic_sets: bool = False
+    timeline_allowed: bool = False
+    joins: int = 0
+    # How many things of each kind were made, so that ranks which make them alike name them alike.
+    made: collections.Counter[Hashable] = dataclasses.field(default_factory=collections.Counter)
+    # What frameworks keep for this group, and what they need done before it ends.
+    attachments: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+    cleanups: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+
+
+active: Session | None = None
+
+
+def current() -> Session:
+    if active is None:
+        raise ValueError("Roundel has not been initialized; call init() first")
+    return active
+
+
+def is_initialized() -> bool:
+    """Return whether `init` has been called, and `shutdown` has not since."""
+    return active is not None
+
+
+def rank() -> int:
+    """Return this process's number in the job, from 0."""
+    return current().group.rank
+
+
+def size() -> int:
+    """Return the number of ranks in the job."""
+    return current().group.size
+
+
+def local_rank() -> int:
+    """Return this process's position among the ranks on its host."""
+    return current().group.local_rank
+
+
+def local_size() -> int:
+    """Return the number of ranks on this host."""
+    return current().group.local_size
+
+
+def cross_rank() -> int:
+    """Return this host's position among the hosts that have a process with this local rank."""
+    return current().group.cross_rank
+
+
+def cross_size() -> int:
+    """Return the number of hosts that have a process with this local rank."""
+    return current().group.cross_size
+
+
+def is_homogeneous() -> bool:
+    """Return whether every host has the same number of ranks."""
+    return len(set(collections.Counter(current().group.hosts).values())) == 1
+
+
+def transport(peer: int) -> str:
+    """Return how this rank reaches `peer`: "shm", "tcp" or "self"."""
+    return current().group.transport(peer)

@@ -1,0 +1,77 @@
+"""The environment variables that shape a group, read so that a bad one is named."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Sequence
+
+from roundel._runtime.launch import Launch
+
+_LOG_LEVELS = ("trace", "debug", "info", "warning", "error", "fatal")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    interfaces: list[str]
+    tcp_only: bool
+    start_timeout: float
+    timeout: float
+    stall_warning: float
+    stall_limit: float
+    log_time: bool
+
+    @staticmethod
+    def read(launch: Launch) -> "Settings":
+        """What `launch` says comes before the environment."""
+        listed = os.environ.get("ROUNDEL_INTERFACE") or os.environ.get("HOROVOD_GLOO_IFACE", "")
+        warning = _seconds("HOROVOD_STALL_CHECK_TIME_SECONDS", 60)
+        limit = _seconds("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", 0, zero_allowed=True)
+        if flag("HOROVOD_STALL_CHECK_DISABLE"):
+            warning = limit = 0
+        if 0 < limit <= warning:
+            raise ValueError(
+                f"HOROVOD_STALL_SHUTDOWN_TIME_SECONDS ({limit:g}) must exceed "
+                f"HOROVOD_STALL_CHECK_TIME_SECONDS ({warning:g})"
+            )
+        quiet = _choice("HOROVOD_LOG_LEVEL", _LOG_LEVELS) in ("error", "fatal")
+        return Settings(
+            interfaces=[*launch.interfaces] or [name.strip() for name in listed.split(",") if name.strip()],
+            tcp_only=_choice("ROUNDEL_TRANSPORT", ("auto", "shm", "tcp")) == "tcp",
+            start_timeout=launch.start_timeout or start_timeout(),
+            timeout=_seconds("ROUNDEL_TIMEOUT", 0) or _seconds("HOROVOD_GLOO_TIMEOUT_SECONDS", 60),
+            stall_warning=0 if quiet else warning,
+            stall_limit=limit,
+            log_time=not flag("HOROVOD_LOG_HIDE_TIME"),
+        )
+
+
+def start_timeout() -> float:
+    return _seconds("HOROVOD_START_TIMEOUT", 600)
+
+
+def flag(name: str) -> bool:
+    return _choice(name, ("0", "1", "false", "true", "no", "yes")) in ("1", "true", "yes")
+
+
+def _choice(name: str, choices: Sequence[str]) -> str:
+    value = os.environ.get(name, "").strip().lower()
+    if value and value not in choices:
+        raise _refusal(name, f"one of {', '.join(choices)}")
+    return value
+
+
+def _seconds(name: str, default: float, zero_allowed: bool = False) -> float:
+    text = os.environ.get(name, "").strip()
+    try:
+        value = float(text) if text else None
+    except ValueError:
+        value = math.nan
+    if value is None:
+        return default
+    if not (value > 0 or (zero_allowed and value == 0)):
+        raise _refusal(name, "a positive number of seconds")
+    return value
+
+
+def _refusal(name: str, wanted: str) -> ValueError:
+    return ValueError(f"the environment variable {name} must be {wanted}, but is {os.environ[name]!r}")

@@ -1,0 +1,13 @@
+"""Horovod's elastic state. The names import, and raise NotImplementedError when used."""
+
+from roundel import _elastic
+
+__all__ = ["ObjectState", "State"]
+
+
+class State(_elastic.Refused):
+    pass
+
+
+class ObjectState(State):
+    pass

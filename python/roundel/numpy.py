@@ -1,0 +1,41 @@
+"""Horovod's collectives on NumPy arrays. No deep-learning framework is needed."""
+
+from roundel._errors import HorovodInternalError
+from roundel._runtime import collectives as _collectives
+from roundel._runtime.collectives import *  # noqa: F403
+from roundel._runtime.objects import allgather_object, broadcast_object
+from roundel._runtime.process_sets import ProcessSet, global_process_set
+from roundel._runtime.registration import add_process_set, remove_process_set
+from roundel._runtime.session import (
+    cross_rank,
+    cross_size,
+    is_initialized,
+    local_rank,
+    local_size,
+    rank,
+    size,
+)
+from roundel._runtime.state import init, shutdown
+from roundel._runtime.timeline import start_timeline, stop_timeline
+
+__all__ = [
+    "HorovodInternalError",
+    "ProcessSet",
+    "add_process_set",
+    "allgather_object",
+    "broadcast_object",
+    "cross_rank",
+    "cross_size",
+    "global_process_set",
+    "init",
+    "is_initialized",
+    "local_rank",
+    "local_size",
+    "rank",
+    "remove_process_set",
+    "shutdown",
+    "size",
+    "start_timeline",
+    "stop_timeline",
+]
+__all__ += _collectives.__all__

@@ -1,0 +1,66 @@
+// Authenticated connections for the engines' own messages, and facts about this machine.
+#include <fcntl.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/areas.h"
+#include "bindings/errors.h"
+#include "collective/kernels.h"
+#include "net/dial.h"
+#include "net/endpoint.h"
+#include "net/gate.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace roundel::bindings {
+namespace {
+
+int hand_over(net::Fd socket) {
+  ::fcntl(socket.get(), F_SETFL, ::fcntl(socket.get(), F_GETFL) & ~O_NONBLOCK);
+  return socket.release();
+}
+
+std::optional<int> accept(net::Gate& gate) {
+  const net::Check check = signal_check();
+  const nb::gil_scoped_release unlocked;
+  std::optional<net::Arrival> arrival = gate.accept(check);
+  return arrival ? std::optional(hand_over(std::move(arrival->socket))) : std::nullopt;
+}
+
+int dial(std::string_view address, const nb::bytes& secret, double timeout) {
+  const net::Call call{address, {secret.c_str(), secret.size()}, {}, Seconds{timeout}};
+  const net::Check check = signal_check();
+  const nb::gil_scoped_release unlocked;
+  return hand_over(net::dial(call, check));
+}
+
+}  // namespace
+
+void bind_net(nb::module_& module) {
+  nb::class_<net::Gate>(module, "Gate")
+      .def(
+          "__init__",
+          [](net::Gate* self, const nb::bytes& secret, bool loopback_only,
+             std::vector<std::string> interfaces, std::string endpoint) {
+            new (self) net::Gate(
+                {{secret.c_str(), secret.size()}, loopback_only, std::move(interfaces), std::move(endpoint)});
+          },
+          "secret"_a, "loopback_only"_a, "interfaces"_a = std::vector<std::string>(), "endpoint"_a = "")
+      .def_prop_ro("address", &net::Gate::address)
+      .def("accept", accept)
+      .def("close", &net::Gate::close, nb::call_guard<nb::gil_scoped_release>());
+  module.def("dial", dial, "address"_a, "secret"_a, "timeout"_a);
+  module.def("vector_instructions", [] { return collective::name_of(collective::supported_isas().back()); });
+  module.def("interface_addresses", [] {
+    std::vector<std::pair<std::string, std::string>> found;
+    for (const net::InterfaceAddress& entry : net::interface_addresses())
+      found.emplace_back(entry.name, entry.endpoint.host());
+    return found;
+  });
+}
+
+}  // namespace roundel::bindings
