@@ -1,0 +1,73 @@
+"""The adapter for torch."""
+
+from typing import Any
+
+import torch
+
+from roundel import _core
+from roundel._runtime.calls import Adapter, Call, HostTransfer, Outcome, Transfer, run
+from roundel.torch._autograd import run_recorded
+
+_CODES = {getattr(torch, name): code for code, name in enumerate(_core.DTYPE_NAMES)}
+
+
+def require_supported(tensor: torch.Tensor) -> None:
+    if tensor.dtype not in _CODES:
+        raise ValueError(f"collectives do not support the dtype {tensor.dtype}")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise ValueError(
+            f"collectives take dense tensors, not {tensor.layout}; see sparse_allreduce_async for sparse ones"
+        )
+
+
+class _TorchAdapter(Adapter):
+    def plain(self, tensor: torch.Tensor) -> torch.Tensor:
+        require_supported(tensor)
+        if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+            return tensor
+        return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+    def empty_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout is not torch.strided:
+            require_supported(tensor)
+        if tensor.is_contiguous():
+            return torch.empty_like(tensor)  # a keyword would add a third to the time
+        return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+    def describe(self, plain: torch.Tensor) -> tuple[int, int, torch.Size]:
+        return plain.data_ptr(), _CODES[plain.dtype], plain.shape
+
+    def from_bytes(self, data: memoryview, like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        if not data.nbytes:
+            return torch.empty(shape, dtype=like.dtype, device="cpu")
+        # Unlike view(), this gives a tensor that autograd lets the caller change in place.
+        return torch.frombuffer(data, dtype=like.dtype).resize_(shape)
+
+    def assign(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        target.detach().copy_(source)
+
+    def int32_vector(self, values: list[int]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.int32, device="cpu")
+
+    def to_half(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.half() if tensor.is_floating_point() else tensor
+
+    def cast(self, tensor: torch.Tensor, dtype: Any) -> torch.Tensor:
+        return tensor.to(dtype)
+
+    def transfer(self, call: Call, native: _core.ProcessSet) -> Transfer:
+        if all(tensor.is_cpu for tensor in call.tensors):
+            return HostTransfer(self, call)
+        devices = sorted({str(tensor.device) for tensor in call.tensors})
+        raise ValueError(f"collectives do not support tensors on {' and '.join(devices)}")
+
+    def run_differentiably(self, call: Call) -> Outcome:
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors):
+            return run_recorded(call)
+        return run(call)
+
+
+ADAPTER = _TorchAdapter()
+
+_core.register_tensor_type(torch.Tensor)
+_core.register_tensor_type(torch.nn.Parameter)

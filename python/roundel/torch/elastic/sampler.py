@@ -1,0 +1,9 @@
+"""Horovod's elastic sampler, which raises NotImplementedError when used."""
+
+from roundel import _elastic
+
+__all__ = ["ElasticSampler"]
+
+
+class ElasticSampler(_elastic.Refused):
+    pass

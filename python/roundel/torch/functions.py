@@ -1,0 +1,130 @@
+"""Giving every rank the root's weights and optimizer state."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from roundel._runtime import session
+from roundel._runtime.calls import run
+from roundel._runtime.collectives._movements import broadcast_call
+from roundel._runtime.objects import allgather_object, broadcast_object
+from roundel._runtime.process_sets import ProcessSet, global_process_set
+from roundel.torch._devices import by_device
+
+__all__ = ["allgather_object", "broadcast_object", "broadcast_optimizer_state", "broadcast_parameters"]
+
+
+def broadcast_parameters(
+    params: Mapping[str, torch.Tensor] | Iterable[torch.Tensor | tuple[str, torch.Tensor]],
+    root_rank: int,
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """Overwrite the tensors with the root's: a `state_dict()`, or tensors with or without their names."""
+    if isinstance(params, str | bytes | torch.Tensor) or not isinstance(params, Iterable):
+        raise ValueError(f"params must be a dict or a list of tensors, not {type(params).__name__}")
+    items = params.items() if isinstance(params, Mapping) else params
+    named: list[Any] = [
+        item if isinstance(item, tuple) and len(item) == 2 else (None, item) for item in items
+    ]
+    for position, (name, tensor) in enumerate(named):
+        if not isinstance(tensor, torch.Tensor):
+            raise ValueError(f"params[{name or position!r}] is of type {type(tensor).__name__}, not a tensor")
+    if all(isinstance(name, str) for name, _ in named):
+        named.sort(key=lambda item: item[0])
+    _broadcast([tensor for _, tensor in named], root_rank, "parameters", process_set)
+
+
+def broadcast_optimizer_state(
+    optimizer: torch.optim.Optimizer,
+    root_rank: int,
+    model: torch.nn.Module | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """Make the optimizer's state and options the root's, in place. Weights and gradients are not touched.
+
+    `model` is not needed.
+    """
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError("the state of torch.optim.LBFGS cannot be broadcast")
+    groups = optimizer.param_groups
+    params = [param for group in groups for param in group["params"]]
+    # Ranks whose parameters differ fail here, all together, before anything changes.
+    sizes = torch.empty(0, *(len(group["params"]) for group in groups), device="cpu")
+    shapes = [torch.empty(0, *param.shape, device="cpu") for param in params]
+    _broadcast([*shapes, sizes], root_rank, "optimizer parameters", process_set)
+
+    is_root = session.rank() == root_rank
+    options, states = broadcast_object(
+        _outline(optimizer, params) if is_root else ([], []), root_rank, "optimizer outline", process_set
+    )
+    if not is_root:
+        for group, root_options in zip(groups, options, strict=True):
+            group.update({key: _adopt(group.get(key), value) for key, value in root_options.items()})
+        for param, state in zip(params, states, strict=True):
+            _make_room(optimizer, param, state)
+    tensors = [
+        optimizer.state[param][key]
+        for param, state in zip(params, states, strict=True)
+        for key, value in state.items()
+        if isinstance(value, _Slot)
+    ]
+    _broadcast(tensors, root_rank, "optimizer state", process_set)
+
+
+class _Slot(NamedTuple):
+    """Stands for a tensor of the state, which travels apart from the pickle."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    beside_parameter: bool  # step counts stay on the CPU
+
+
+def _broadcast(tensors: list[torch.Tensor], root_rank: int, name: str, process_set: ProcessSet) -> None:
+    for group in by_device(tensors):
+        run(broadcast_call(group, root_rank, name, process_set, in_place=True))
+
+
+def _outline(optimizer: torch.optim.Optimizer, params: list[torch.Tensor]) -> tuple[list[Any], list[Any]]:
+    def outlined(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return (
+            _Slot(value.shape, value.dtype, not value.is_cpu)
+            if value.layout is torch.strided
+            else value.cpu()
+        )
+
+    options = [
+        {key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups
+    ]
+    states = [
+        {key: outlined(value) for key, value in optimizer.state.get(param, {}).items()} for param in params
+    ]
+    return options, states
+
+
+def _adopt(mine: Any, roots: Any) -> Any:
+    both_tensors = isinstance(mine, torch.Tensor) and isinstance(roots, torch.Tensor)
+    return mine.detach().copy_(roots) if both_tensors and mine.shape == roots.shape else roots
+
+
+def _make_room(optimizer: torch.optim.Optimizer, param: torch.Tensor, outline: dict[str, Any]) -> None:
+    before = optimizer.state.pop(param, {})
+    for key, value in outline.items():
+        if isinstance(value, _Slot):
+            device = param.device if value.beside_parameter else torch.device("cpu")
+            mine = before.get(key)
+            if isinstance(mine, torch.Tensor) and (mine.shape, mine.dtype, mine.device, mine.layout) == (
+                *value[:2],
+                device,
+                torch.strided,
+            ):
+                value = mine
+            elif value.shape == param.shape:  # fused optimizers need the parameter's memory layout
+                value = torch.empty_like(param, dtype=value.dtype, device=device)
+            else:
+                value = torch.empty(value.shape, dtype=value.dtype, device=device)
+        elif isinstance(value, torch.Tensor):
+            value = value.to(param.device)
+        optimizer.state[param][key] = value

@@ -1,0 +1,127 @@
+"""Making an optimizer average its gradients across ranks."""
+
+import collections
+import functools
+import warnings
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from roundel._runtime import session
+from roundel._runtime.calls import Call, Kind
+from roundel._runtime.compression import Compression, Compressor
+from roundel._runtime.ops import Adasum, Average, choose_op
+from roundel._runtime.process_sets import ProcessSet, global_process_set, refuse
+from roundel.torch._gradients import Gradients
+from roundel.torch._optimizer import Adasumming, Distributed, checked_passes
+from roundel.torch._reducer import Reducer
+
+__all__ = ["DistributedOptimizer"]
+
+_Groups = int | Sequence[Sequence[torch.Tensor]] | None
+
+
+def DistributedOptimizer(
+    optimizer: torch.optim.Optimizer,
+    named_parameters: Iterable[tuple[str, torch.Tensor]] | None = None,
+    compression: Compressor = Compression.none,
+    backward_passes_per_step: int = 1,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: _Groups = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Distributed:
+    """Return an optimizer of the same class that reduces the gradients across ranks before each step.
+
+    It shares the state and parameter groups of `optimizer`. It neither scales the learning rate nor
+    broadcasts the weights.
+    """
+    if isinstance(optimizer, Distributed):
+        raise ValueError("this optimizer is a DistributedOptimizer already")
+    checked_passes(backward_passes_per_step)
+    factor = gradient_predivide_factor
+    if factor != 1 and op != Average:
+        raise ValueError("gradient_predivide_factor works only with op=Average")
+    if factor == 0:
+        raise ValueError("gradient_predivide_factor must not be 0")
+    if num_groups != 0:
+        warnings.warn("num_groups is deprecated: use groups", DeprecationWarning, stacklevel=2)
+        groups = num_groups if groups is None else groups
+    _check_groups(groups)
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    names = _names_of(params, named_parameters)
+    current = session.current()
+    if process_set.process_set_id is None:
+        refuse(process_set)
+    op = choose_op(op, None, process_set)
+
+    reduces = process_set.included() and len(process_set.ranks) > 1
+    wrapped = _wrap(optimizer, Adasumming if reduces and op == Adasum else Distributed)
+    wrapped.backward_passes_per_step = backward_passes_per_step
+    if not reduces:
+        return wrapped
+    # Optimizers are numbered among those of like shapes, so one that only some ranks make disturbs no other.
+    family = f"optimizer.{zlib.crc32(repr([tuple(param.shape) for param in params]).encode()):08x}"
+    current.made[family, tuple(process_set.ranks)] += 1
+    name = f"{family}.{current.made[family, tuple(process_set.ranks)]}"
+    call = Call(
+        Kind.ALLREDUCE, (), name, process_set, in_place=True, op=op, prescale=1 / factor, postscale=factor
+    )
+    if isinstance(wrapped, Adasumming):
+        wrapped._call, wrapped._compression = call, compression
+    else:
+        reducer = Reducer(call, compression, sparse_as_dense)
+        wrapped._gradients = Gradients(reducer, names, groups, backward_passes_per_step)
+        wrapped._gradients.add(list(names))
+        wrapped._gradients.adopt_trainable()
+    return wrapped
+
+
+def _wrap(optimizer: torch.optim.Optimizer, mixin: type[Distributed]) -> Distributed:
+    wrapped: Distributed = object.__new__(_subclass(type(optimizer), mixin))
+    # A scheduler puts a `step` on the instance, which is bound to the original.
+    vars(wrapped).update({key: value for key, value in vars(optimizer).items() if key != "step"})
+    wrapped._original = optimizer
+    return wrapped
+
+
+@functools.lru_cache(maxsize=64)
+def _subclass(base: type, mixin: type) -> Any:
+    return type(base.__name__, (mixin, base), {"__module__": base.__module__, "__doc__": base.__doc__})
+
+
+def _names_of(
+    params: list[torch.Tensor], named: Iterable[tuple[str, torch.Tensor]] | None
+) -> dict[torch.Tensor, str]:
+    if named is None:
+        return {param: f"parameter {position}" for position, param in enumerate(params)}
+    pairs = list(named)
+    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+        raise ValueError(
+            "named_parameters must hold (name, parameter) tuples, as model.named_parameters() does"
+        )
+    if repeated := [
+        name for name, uses in collections.Counter(name for name, _ in pairs).items() if uses > 1
+    ]:
+        raise ValueError(f"named_parameters repeats the names {repeated}")
+    given = {param: name for name, param in pairs}
+    if nameless := [position for position, param in enumerate(params) if param not in given]:
+        raise ValueError(f"named_parameters lacks the optimizer's parameters at positions {nameless}")
+    return {param: given[param] for param in params}
+
+
+def _check_groups(groups: _Groups) -> None:
+    if groups is None or (isinstance(groups, int) and groups > 0):
+        return
+    if not isinstance(groups, list | tuple) or not all(
+        isinstance(group, list | tuple) and all(isinstance(param, torch.Tensor) for param in group)
+        for group in groups
+    ):
+        raise ValueError(f"groups must be a positive number or a list of lists of parameters, not {groups!r}")
+    members = [param for group in groups for param in group]
+    if len(set(members)) != len(members):
+        raise ValueError("groups names a parameter more than once")
