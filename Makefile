@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 BUILD := build/dev
 export PATH := $(BIN):$(PATH)
 
-CXX_FILES = $(shell find include src tests benchmarks examples -name '*.cpp' -o -name '*.h')
+CXX_FILES = $(shell find $(wildcard include src tests benchmarks examples) -name "*.cpp" -o -name "*.h")
 CCACHE := $(shell command -v ccache)
 
 .PHONY: build demo test test-all test-cpp bench lint format clean
