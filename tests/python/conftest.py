@@ -7,4 +7,4 @@ import sys
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["PYSPARK_PYTHON"] = sys.executable
 
-pytest_plugins = ["support.spark"]
+pytest_plugins = ["support.hosts", "support.spark"]
