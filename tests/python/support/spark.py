@@ -58,7 +58,7 @@ class Sessions:
 
 @pytest.fixture(scope="session")
 def spark_sessions():
-    """For fixtures of a wider scope, and tests that need their own settings: `spark_sessions.get(...)`."""
+    """For fixtures of a wider scope: `spark_sessions.get()`."""
     with tempfile.TemporaryDirectory() as scratch:
         sessions = Sessions(scratch)
         yield sessions
@@ -77,9 +77,23 @@ def spark_cluster(spark_sessions):
     return spark_sessions.get(CLUSTER)
 
 
+@pytest.fixture
+def own_spark(spark_sessions):
+    """Starts a session for this test alone: `own_spark(master, settings)`."""
+    return spark_sessions.get
+
+
+def frame_of(session, partitions):
+    """Return a DataFrame with these partitions of `id`, and a second column."""
+    rows = session.sparkContext.parallelize(partitions, len(partitions)).flatMap(
+        lambda ids: zip(ids, ids, strict=True)
+    )
+    return session.createDataFrame(rows, "id long, other long")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if "spark_sessions" in item.fixturenames:
             item.add_marker(pytest.mark.spark)
-    items.sort(key=lambda item: "spark_cluster" in item.fixturenames)
+    items.sort(key=lambda item: ("own_spark" in item.fixturenames, "spark_cluster" in item.fixturenames))

@@ -15,7 +15,8 @@ from roundel._runtime.launch import Launch
 from roundel._runtime.launchers.board import absence, ask_board
 from roundel._runtime.launchers.foreign import Place
 from roundel._runtime.launchers.secret import secret_path, user_secret
-from roundel._runtime.launchers.variables import first_set, integer, start_timeout
+from roundel._runtime.launchers.variables import first_set, integer
+from roundel._runtime.settings import start_timeout
 
 _DERIVED_PORTS = range(20000, 29000)  # below the ports that the kernel hands out, and torch's default
 

@@ -12,7 +12,8 @@ from roundel._channel import Channel, Message
 from roundel._errors import HorovodInternalError
 from roundel._runtime.launch import Launch
 from roundel._runtime.launchers.board import ask_board
-from roundel._runtime.launchers.variables import rank_and_size, start_timeout
+from roundel._runtime.launchers.variables import rank_and_size
+from roundel._runtime.settings import start_timeout
 
 DIAL_SECONDS = 30.0
 

@@ -20,7 +20,3 @@ def rank_and_size(rank_name: str, size_name: str) -> tuple[int, int]:
 def first_set(*names: str) -> str | None:
     """Return the first of `names` that has a value."""
     return next((name for name in names if os.environ.get(name)), None)
-
-
-def start_timeout() -> float:
-    return float(os.environ.get("HOROVOD_START_TIMEOUT") or 600)

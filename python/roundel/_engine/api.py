@@ -1,0 +1,196 @@
+"""Running a function on every rank, with or without a DataFrame."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from roundel._engine import checks, local
+from roundel._engine.cores import usable_cores
+from roundel._engine.hosts import place_ranks
+from roundel._engine.output import Output
+from roundel._engine.processes import HOST_START_SECONDS, Placement
+from roundel._engine.ssh import Ssh
+from roundel._engine.supervisor import OnEvent
+from roundel._engine.task import ShardOptions, Task
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+T = TypeVar("T")
+
+
+def run(
+    func: Callable[..., T],
+    args: Iterable[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int = 1,
+    min_num_proc: int | None = None,
+    max_num_proc: int | None = None,
+    slots: int | None = None,
+    reset_limit: int | None = None,
+    cooldown_range: Sequence[float] | None = None,
+    hosts: str | None = None,
+    hostfile: str | os.PathLike[str] | None = None,
+    host_discovery_script: str | None = None,
+    start_timeout: float | None = None,
+    ssh_port: int | None = None,
+    ssh_identity_file: str | os.PathLike[str] | None = None,
+    disable_cache: bool | None = None,
+    output_filename: str | os.PathLike[str] | None = None,
+    verbose: int | None = None,
+    use_gloo: bool | None = None,
+    use_mpi: bool | None = None,
+    mpi_args: str | None = None,
+    network_interface: str | None = None,
+    network_interfaces: str | Iterable[str] | None = None,
+    executable: str | os.PathLike[str] | None = None,
+    np: int | None = None,
+    min_np: int | None = None,
+    max_np: int | None = None,
+) -> list[T]:
+    """Call `func(*args, **kwargs)` in `num_proc` fresh processes, and return the results by rank.
+
+    `func` calls `init()` itself. If a rank fails, dies or freezes, the others are stopped and `WorkerError`
+    is raised.
+
+    Args:
+        hosts: `"a:2,b:4"`, hosts with their slots, filled in order. By default all ranks run here.
+        hostfile: a file with lines such as `a slots=2`, in place of `hosts`.
+        start_timeout: seconds allowed for reaching each host, and for all ranks to call `init()`.
+        ssh_port, ssh_identity_file: how remote hosts are reached.
+        output_filename: a folder that also gets each rank's output, in `rank.N/stdout` and `stderr`.
+        verbose: say what is started where.
+        network_interfaces: the interfaces that ranks on different hosts may use.
+        executable: the Python that the workers run. By default it is this one.
+
+    `np` and `network_interface` are deprecated spellings. `use_gloo`, `use_mpi`, `mpi_args` and
+    `disable_cache` have no effect. The other arguments are for elastic training, and raise
+    `NotImplementedError`.
+    """
+    checks.check_one_controller(use_gloo, use_mpi)
+    checks.refuse_elastic(
+        min_num_proc=min_num_proc,
+        max_num_proc=max_num_proc,
+        slots=slots,
+        reset_limit=reset_limit,
+        cooldown_range=cooldown_range,
+        host_discovery_script=host_discovery_script,
+        min_np=min_np,
+        max_np=max_np,
+    )
+    if np is not None:
+        warnings.warn("np is deprecated; use num_proc", DeprecationWarning, stacklevel=2)
+        num_proc = np
+    if network_interface is not None:
+        warnings.warn("network_interface is deprecated; use network_interfaces", DeprecationWarning, 2)
+        network_interfaces = network_interfaces or network_interface
+
+    timeout = checks.resolve_timeout(
+        "start_timeout", start_timeout, "HOROVOD_START_TIMEOUT", HOST_START_SECONDS
+    )
+    placement = Placement(
+        place_ranks(checks.check_count("num_proc", num_proc), hosts, hostfile),
+        Ssh(ssh_port, ssh_identity_file),
+        interfaces=checks.interface_names(network_interfaces),
+        start_timeout=timeout,
+        env={} if start_timeout is None else {"HOROVOD_START_TIMEOUT": str(start_timeout)},
+        python=os.fspath(executable or sys.executable),
+        verbose=bool(verbose),
+    )
+    task = Task.of(func, args, kwargs)
+    return local.run_task(task, placement, Output(placement.size, folder=output_filename))
+
+
+def run_on_dataframe(
+    fn: Callable[..., T],
+    df: Any,
+    args: Iterable[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int | None = None,
+    columns: Sequence[str] | None = None,
+    balance: bool = True,
+    memory_limit: int | str | None = None,
+) -> list[T]:
+    """Call `fn(shard, *args, **kwargs)` on every rank, with the group initialised; return results by rank.
+
+    Every row of `df` is in exactly one rank's `Shard`. A Spark DataFrame is trained on where it lies, in a
+    barrier stage. Anything else that `Shard` accepts goes to local processes.
+
+    Args:
+        num_proc: the number of ranks. By default it is Spark's default parallelism, or this machine's cores.
+        columns: the columns that the workers need. By default they get all.
+        balance: move surplus rows between ranks, until shards differ by at most one row.
+        memory_limit: the memory that each shard may take, in bytes or as a string such as `"2GB"`.
+
+    Raises:
+        ValueError: a column is missing, there are no rows, or the engine cannot run so many workers.
+        WorkerError: a rank failed, died or froze.
+    """
+    task = Task.of(fn, args, kwargs, ShardOptions(balance, memory_limit))
+    return _run_on(df, task, num_proc, columns)
+
+
+def run_job(
+    fn: Callable[[Any], T],
+    df: Any,
+    *,
+    num_proc: int | None = None,
+    columns: Sequence[str] | None = None,
+    balance: bool = True,
+    memory_limit: int | str | None = None,
+    backend: Any = None,
+    on_event: OnEvent | None = None,
+) -> list[T]:
+    """As `run_on_dataframe`, with a `SparkBackend`'s options and a receiver for the workers' events."""
+    task = Task.of(fn, shard=ShardOptions(balance, memory_limit))
+    return _run_on(df, task, num_proc, columns, backend, on_event)
+
+
+def schema_of(df: Any) -> "pa.Schema":
+    """Return the Arrow schema of any frame, without running a job."""
+    if is_spark_frame(df):
+        from roundel.spark._columns import arrow_schema
+
+        return arrow_schema(df)
+    from roundel._data import sources
+
+    return sources.schema_of(df)
+
+
+def is_spark_frame(df: Any) -> bool:
+    """Tell without importing pyspark, which need not be installed."""
+    return any(
+        kind.__name__ == "DataFrame" and kind.__module__.startswith("pyspark.sql.")
+        for kind in type(df).__mro__
+    )
+
+
+def _run_on(
+    df: Any,
+    task: Task,
+    num_proc: int | None,
+    columns: Sequence[str] | None,
+    backend: Any = None,
+    on_event: OnEvent | None = None,
+) -> list[Any]:
+    if backend is not None and num_proc is not None:
+        raise ValueError("give either num_proc or backend, not both")
+    if is_spark_frame(df):
+        from roundel.spark import _driver
+        from roundel.spark._options import Options
+        from roundel.spark.common.backend import SparkBackend
+
+        if backend is not None and not isinstance(backend, SparkBackend):
+            raise TypeError(f"only a SparkBackend can hand rows to its workers, not {type(backend).__name__}")
+        options = Options(num_proc) if backend is None else backend._options()
+        return _driver.run_on_frame(task, df, columns, options, on_event)
+    if backend is not None:
+        raise ValueError(f"a backend needs a Spark DataFrame, not {type(df).__name__}; give num_proc instead")
+
+    from roundel._data import sources
+
+    size = usable_cores() if num_proc is None else checks.check_count("num_proc", num_proc)
+    parts = sources.split(df, size, columns)
+    return local.run_task(task, Placement(place_ranks(size)), Output(size), parts, on_event)

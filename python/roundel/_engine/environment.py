@@ -1,0 +1,46 @@
+"""The environment variables that workers are given."""
+
+import collections
+import os
+from collections.abc import Sequence
+
+# These describe the machine that a process is on, so they are not carried to another.
+_OF_THIS_MACHINE = ("CUDA_VISIBLE_DEVICES", "HOSTNAME", "OLDPWD", "SHLVL", "_")
+
+
+def portable_environment() -> dict[str, str]:
+    """Return this process's environment, as far as it makes sense on another machine."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name not in _OF_THIS_MACHINE and not name.startswith("SSH_")
+    }
+
+
+def interface_variables(interfaces: Sequence[str]) -> dict[str, str]:
+    names = ("ROUNDEL_INTERFACE", "HOROVOD_GLOO_IFACE", "NCCL_SOCKET_IFNAME")
+    return dict.fromkeys(names, ",".join(interfaces)) if interfaces else {}
+
+
+def rank_variables(hosts: Sequence[str]) -> list[dict[str, str]]:
+    """Return, for each rank, the variables that Horovod programs read before init(). `hosts` is by rank."""
+    local_sizes = collections.Counter[str]()
+    cross_sizes = collections.Counter[int]()
+    places = []
+    for host in hosts:
+        local_rank = local_sizes[host]
+        places.append((host, local_rank, cross_sizes[local_rank]))
+        local_sizes[host] += 1
+        cross_sizes[local_rank] += 1
+    return [
+        {
+            "HOROVOD_HOSTNAME": host,
+            "HOROVOD_RANK": str(rank),
+            "HOROVOD_SIZE": str(len(hosts)),
+            "HOROVOD_LOCAL_RANK": str(local_rank),
+            "HOROVOD_LOCAL_SIZE": str(local_sizes[host]),
+            "HOROVOD_CROSS_RANK": str(cross_rank),
+            "HOROVOD_CROSS_SIZE": str(cross_sizes[local_rank]),
+        }
+        for rank, (host, local_rank, cross_rank) in enumerate(places)
+    ]

@@ -1,0 +1,94 @@
+"""What went wrong on a rank, and which of several failures came first."""
+
+import dataclasses
+import time
+import traceback
+from collections.abc import Container
+
+from roundel._channel import Message
+from roundel._errors import HorovodInternalError, WorkerError
+
+# How long a rank that its peers have lost is given to tell its own story.
+BLAME_SECONDS = 1.0
+
+
+class InputError(ValueError):
+    """The job's data is at fault, alike on every rank, so the driver raises a plain ValueError."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    rank: int
+    text: str  # follows "rank N " in the error's message
+    blames: int | None = None  # the peer whose loss caused this failure
+    bad_input: bool = False
+
+    @staticmethod
+    def from_exception(rank: int, error: BaseException) -> "Failure":
+        if isinstance(error, InputError):
+            return Failure(rank, str(error), bad_input=True)
+        summary = "".join(traceback.format_exception_only(error)).strip().splitlines()[0]
+        details = "".join(traceback.format_exception(error)).rstrip()
+        return Failure(rank, f"failed: {summary}\n\n{details}", blames=lost_peer(error))
+
+    def passed_on(self) -> "Failure":
+        """Return this as the failure of the peer that it blames, which has not been heard from."""
+        if self.blames is None:
+            return self
+        return Failure(self.blames, f"stopped responding, so rank {self.rank} {self.text}")
+
+    def message(self) -> Message:
+        return Message("failed", failure=dataclasses.asdict(self))
+
+    def error(self) -> Exception:
+        """Return the exception for the driver to raise."""
+        if self.bad_input:
+            return ValueError(self.text)
+        return WorkerError(f"rank {self.rank} {self.text}", self.rank)
+
+
+def lost_peer(error: BaseException | None) -> int | None:
+    """Return the rank whose loss led to `error`, however the user's code has wrapped it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, HorovodInternalError) and error.rank is not None:
+            return error.rank
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return None
+
+
+class Inquest:
+    """Finds the first failure.
+
+    One failure makes the other ranks fail too, and their reports may overtake its own. So a report that
+    blames a peer is followed to that peer, which is given a moment to be heard from.
+    """
+
+    def __init__(self) -> None:
+        self._failures: dict[int, Failure] = {}
+        self._deadline = 0.0
+
+    def __bool__(self) -> bool:
+        return bool(self._failures)
+
+    def add(self, failure: Failure) -> None:
+        """Record a failure. A rank's first report is the one that counts."""
+        if not self._failures:
+            self._deadline = time.monotonic() + BLAME_SECONDS
+        self._failures.setdefault(failure.rank, failure)
+
+    def verdict(self, succeeded: Container[int]) -> Failure | None:
+        """Return the first failure, or None if there is none or it is too early to tell."""
+        if not self._failures:
+            return None
+        failure = next(iter(self._failures.values()))
+        followed = {failure.rank}
+        while failure.blames in self._failures and failure.blames not in followed:
+            failure = self._failures[failure.blames]
+            followed.add(failure.rank)
+        if failure.blames is None or failure.blames in followed or failure.blames in succeeded:
+            return failure
+        if time.monotonic() < self._deadline:
+            return None
+        return failure.passed_on()

@@ -1,0 +1,83 @@
+"""Host lists, and the ranks that each host gets."""
+
+import dataclasses
+import ipaddress
+import os
+import re
+import socket
+
+from roundel import _core
+
+# A name never starts with a dash, so ssh cannot take it for an option.
+_NAME = r"(?P<name>\w[\w.@-]*|\[[0-9A-Fa-f:.]+\])"
+_SLOTS = r"(?P<slots>[1-9][0-9]*)"
+_LIST_ENTRY = re.compile(rf"{_NAME}(?::{_SLOTS})?")
+_FILE_ENTRY = re.compile(rf"{_NAME}(?:(?::|\s+slots\s*=\s*){_SLOTS})?(?:\s+max[_-]slots\s*=\s*[0-9]+)?")
+
+
+@dataclasses.dataclass(frozen=True)
+class Host:
+    name: str
+    ranks: range
+
+    @property
+    def is_this_machine(self) -> bool:
+        """Whether its ranks can be started without ssh."""
+        own_name = socket.gethostname()
+        names = {"localhost", "127.0.0.1", "::1", own_name, own_name.partition(".")[0]}
+        return self.name in names or any(self.name == address for _, address in _core.interface_addresses())
+
+    @property
+    def shares_loopback(self) -> bool:
+        """Whether its ranks can reach this process on loopback."""
+        try:
+            return self.is_this_machine or ipaddress.ip_address(self.name.rpartition("@")[2]).is_loopback
+        except ValueError:
+            return False
+
+
+def place_ranks(
+    num_proc: int, hosts: str | None = None, hostfile: str | os.PathLike[str] | None = None
+) -> list[Host]:
+    """Fill the hosts in the order listed, and leave out those that are not needed."""
+    if hosts is not None and hostfile is not None:
+        raise ValueError("give either hosts or a host file, not both")
+    if hostfile is not None:
+        entries = _read_file(hostfile)
+    elif hosts is not None:
+        entries = [_parse(_LIST_ENTRY, entry.strip(), "host list", "host:2") for entry in hosts.split(",")]
+    else:
+        entries = [("localhost", num_proc)]
+
+    slots: dict[str, int] = {}
+    for name, count in entries:
+        slots[name] = slots.get(name, 0) + count
+    if (total := sum(slots.values())) < num_proc:
+        raise ValueError(f"{num_proc} processes were asked for, but the hosts have only {total} slots")
+
+    placed = []
+    first = 0
+    for name, count in slots.items():
+        if first < num_proc:
+            placed.append(Host(name, range(first, min(first + count, num_proc))))
+        first += count
+    return placed
+
+
+def _read_file(path: str | os.PathLike[str]) -> list[tuple[str, int]]:
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            lines = [line.partition("#")[0].strip() for line in file]
+    except OSError as error:
+        raise ValueError(f"cannot read the host file {os.fspath(path)!r}: {error.strerror}") from None
+    return [
+        _parse(_FILE_ENTRY, line, f"{os.fspath(path)}, line {number}", "host slots=2")
+        for number, line in enumerate(lines, start=1)
+        if line
+    ]
+
+
+def _parse(pattern: re.Pattern[str], entry: str, source: str, example: str) -> tuple[str, int]:
+    if not (match := pattern.fullmatch(entry)):
+        raise ValueError(f"{source}: {entry!r} is not a host with at least one slot, such as {example!r}")
+    return match["name"].strip("[]"), int(match["slots"] or 1)

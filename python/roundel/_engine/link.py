@@ -1,0 +1,58 @@
+"""A worker's connection to its driver."""
+
+import os
+import sys
+import threading
+from collections.abc import Sequence
+
+from roundel import _core
+from roundel._channel import Blob, Channel, Message
+from roundel._engine.failure import Failure
+
+
+class Link:
+    """Carries output, events and the outcome to the driver. Losing it is no error: sends then say False."""
+
+    def __init__(self, address: str, secret: str, timeout: float, **hello: int) -> None:
+        """Connect, or raise HorovodInternalError. `hello` holds the rank, and whatever the engine adds."""
+        self.channel = Channel(_core.dial(address, secret.encode(), timeout))
+        self._ended = threading.Event()
+        self._released = False
+        self.send(Message("hello", (), **hello))
+
+    @property
+    def connected(self) -> bool:
+        return not self._ended.is_set()
+
+    def send(self, message: Message) -> bool:
+        return self.connected and self.channel.send(message)
+
+    def watch(self) -> None:
+        """From now on, end this worker when the driver says that the job is over."""
+        threading.Thread(target=self._watch, name="roundel-link", daemon=True).start()
+
+    def succeed(self, result: Sequence[Blob], timeout: float | None) -> bool:
+        """Report success, and wait for the driver to have dealt with all that was sent."""
+        self._released = True
+        sent = self.send(Message("done", result))
+        if sent:
+            self._ended.wait(timeout)
+        return sent
+
+    def fail(self, failure: Failure, timeout: float) -> None:
+        """Report a failure and wait to be stopped, so that no peer fails for want of this rank meanwhile."""
+        if self.send(failure.message()):
+            self._ended.wait(timeout)
+
+    def close(self) -> None:
+        self._released = True
+        self.channel.close()
+
+    def _watch(self) -> None:
+        while (message := self.channel.receive()) is not None:
+            if message.kind == "stop" and not self._released:
+                os._exit(1)  # no exception can reach a function that is busy in native code
+        self._ended.set()
+        if not self._released:
+            lost = "roundel: the connection to the driver was lost; this worker goes on without it"
+            print(lost, file=sys.stderr)

@@ -1,0 +1,189 @@
+"""Runs a command as every rank of a job, on this machine or over ssh, through one agent per host."""
+
+import contextlib
+import dataclasses
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from roundel._channel import Channel, Message
+from roundel._engine import agent
+from roundel._engine.environment import interface_variables, portable_environment, rank_variables
+from roundel._engine.failure import Failure
+from roundel._engine.hosts import Host
+from roundel._engine.output import Output
+from roundel._engine.ssh import Ssh
+from roundel._engine.supervisor import Supervisor
+from roundel._runtime.launchers import own
+
+HOST_START_SECONDS = 30.0
+_INTERRUPTED_GRACE_SECONDS = 3.0  # time for the ranks to save their work after Ctrl-C or SIGTERM
+_EXIT_SECONDS = 1.0
+_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where the ranks run, and how they are reached."""
+
+    hosts: Sequence[Host]
+    ssh: Ssh = dataclasses.field(default_factory=Ssh)
+    interfaces: Sequence[str] = ()
+    start_timeout: float = HOST_START_SECONDS
+    env: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    python: str = sys.executable
+    verbose: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.hosts[-1].ranks.stop
+
+
+def python_command(python: str, module: str) -> list[str]:
+    """Return the command that calls `module.main()`, whatever the working directory holds."""
+    path = "sys.path[:] = [*filter(None, sys.path), sys.argv.pop()]"
+    return [python, "-c", f"import sys; {path}; from {module} import main; main()", _PACKAGE_PARENT]
+
+
+class _RemoteAgent:
+    """The driver's handle on one host's agent."""
+
+    def __init__(self, host: Host, command: list[str], order: Message, supervisor: Supervisor) -> None:
+        self.host = host
+        self.started = False
+        self.ended = False
+        self._inbox = supervisor.inbox
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - closed by close()
+        ours, theirs = socket.socketpair()
+        self._channel = Channel(ours.detach())
+        with theirs:
+            theirs.setblocking(True)
+            # In its own session, so that Ctrl-C reaches only the driver, which then stops the job in order.
+            self._process = subprocess.Popen(
+                command, stdin=theirs, stdout=theirs, stderr=self._errors, start_new_session=True
+            )
+        self._reader = threading.Thread(target=self._read, args=(order,), name="roundel-host", daemon=True)
+        self._reader.start()
+
+    def stop(self, grace: float) -> None:
+        if self.started:
+            self._channel.send(Message("stop", grace=grace))
+        else:
+            self._process.terminate()
+
+    def close(self) -> None:
+        self._channel.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(agent.GRACE_SECONDS + _EXIT_SECONDS)
+        self._process.kill()
+        self._process.wait()
+        self._reader.join()
+        self._errors.close()
+
+    def _read(self, order: Message) -> None:
+        running = list(self.host.ranks)
+        if self._await_greeting() and self._channel.send(order):
+            while (message := self._channel.receive()) is not None:
+                self.started = True
+                if message.kind == "exit":
+                    running.remove(message["rank"])
+                self._inbox.put(message)
+        if running:
+            self._inbox.put(self._loss(running[0]).message())
+        self.ended = True
+        self._inbox.put(Message("host ended"))
+
+    def _await_greeting(self) -> bool:
+        with contextlib.suppress(OSError), self._channel.socket.makefile("rb", buffering=0) as lines:
+            return any(line.endswith(agent.GREETING) for line in lines)
+        return False
+
+    def _loss(self, rank: int) -> Failure:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+        self._errors.seek(0)
+        reason = self._errors.read().decode(errors="replace").strip() or "the connection ended"
+        what = "was lost with" if self.started else "could not be started on"
+        return Failure(rank, f"{what} the host {self.host.name}: {reason}")
+
+
+class ProcessJob:
+    """A job's processes, from their start until none is left."""
+
+    def __init__(self, placement: Placement, output: Output, **supervision: Any) -> None:
+        """`supervision` goes to the Supervisor."""
+        self._placement = placement
+        self._one_host = all(host.shares_loopback for host in placement.hosts)
+        self._agents: list[_RemoteAgent] = []
+        self.supervisor = Supervisor(
+            placement.size,
+            output,
+            loopback_only=self._one_host,
+            interfaces=placement.interfaces,
+            **supervision,
+        )
+
+    def run(self, command: Sequence[str], linger: float = _EXIT_SECONDS) -> None:
+        """Return when every rank has succeeded, after giving them `linger` seconds to exit by themselves."""
+        supervisor = self.supervisor
+        with self._stopping():
+            self._start(command)
+            supervisor.wait(self._all(lambda host: host.started), self._placement.start_timeout)
+            if late := next((host for host in self._agents if not host.started), None):
+                waited = f"no answer within {self._placement.start_timeout:g} s (the start timeout)"
+                text = f"could not be started on the host {late.host.name}: {waited}"
+                raise Failure(late.host.ranks[0], text).error()
+            supervisor.wait(lambda: len(supervisor.results) == supervisor.size)
+            supervisor.drain(self._all(lambda host: host.ended), linger)
+
+    def _all(self, test: Callable[[_RemoteAgent], bool]) -> Callable[[], bool]:
+        return lambda: all(map(test, self._agents))
+
+    @contextlib.contextmanager
+    def _stopping(self) -> Iterator[None]:
+        grace = agent.GRACE_SECONDS
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._close)
+            try:
+                yield
+            except KeyboardInterrupt:
+                grace = _INTERRUPTED_GRACE_SECONDS
+                raise
+            finally:
+                for host in self._agents:
+                    host.stop(grace)
+                self.supervisor.drain(self._all(lambda host: host.ended), grace + _EXIT_SECONDS)
+
+    def _close(self) -> None:
+        self.supervisor.close()
+        for host in self._agents:
+            host.close()
+
+    def _start(self, command: Sequence[str]) -> None:
+        placement, relay = self._placement, self.supervisor.relay
+        variables = rank_variables([host.name for host in placement.hosts for _ in host.ranks])
+        one_host = self._one_host or len(placement.hosts) == 1
+        env = {
+            **portable_environment(),
+            **interface_variables(placement.interfaces),
+            **placement.env,
+            **own.job_variables(relay.address, relay.secret, one_host),
+        }
+        for host in placement.hosts:
+            ranks = [(rank, variables[rank]) for rank in host.ranks]
+            order = Message("start", command=list(command), cwd=os.getcwd(), env=env, ranks=ranks)
+            start = python_command(placement.python, agent.__name__)
+            if not host.is_this_machine:
+                start = placement.ssh.command(host.name, start)
+            if placement.verbose:
+                numbers = ", ".join(map(str, host.ranks))
+                note = f"{time.asctime()} roundel: starting ranks {numbers} on {host.name}"
+                print(f"{note}: {shlex.join(command)}", file=sys.stderr)
+            self._agents.append(_RemoteAgent(host, start, order, self.supervisor))

@@ -1,0 +1,130 @@
+"""The driver's side of a job, on any engine: output, events, rank 0's address, results and failures."""
+
+import pickle
+import signal
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from roundel._channel import Blob, Channel, Message
+from roundel._engine.failure import Failure, Inquest
+from roundel._engine.output import Output
+from roundel._engine.relay import Inbox, Relay
+from roundel._runtime.launchers.board import Board
+
+OnEvent = Callable[[int, Any], object]
+
+_TICK_SECONDS = 0.1
+
+
+class Supervisor:
+    """Acts on the inbox, on the caller's thread, so that callbacks and Ctrl-C behave as usual.
+
+    Workers write to the inbox through the relay. An engine's own threads add what only they can know:
+    "output", "exit", "failed", and "error" with an exception to raise.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        output: Output,
+        *,
+        loopback_only: bool,
+        interfaces: Sequence[str] = (),
+        on_event: OnEvent | None = None,
+        greet: Callable[[int], Message] | None = None,
+        exit_is_success: bool = False,
+    ) -> None:
+        """With `exit_is_success` the workers are plain commands, which have no result but their status."""
+        self.size = size
+        self.output = output
+        self.inbox = Inbox()
+        self.board = Board(size)
+        self.inquest = Inquest()
+        self.hellos: dict[int, Message] = {}
+        self.links: dict[int, Channel] = {}  # the workers that are connected and not yet done
+        self.results: dict[int, Sequence[Blob]] = {}
+        self.statuses: dict[int, int] = {}
+        self._on_event = on_event
+        self._exit_is_success = exit_is_success
+        self.relay = Relay(self.inbox, loopback_only, interfaces, greet)
+
+    def wait(self, finished: Callable[[], bool], timeout: float = float("inf")) -> None:
+        """Serve the job until `finished()` or the timeout. Raise its first failure, if it has one."""
+        deadline = time.monotonic() + timeout
+        while True:
+            if failure := self.inquest.verdict(succeeded=self.results):
+                raise failure.error()
+            if not self.inquest and (finished() or time.monotonic() > deadline):
+                return
+            if message := self.inbox.get(_TICK_SECONDS):
+                self._handle(message)
+            self.board.expire()
+
+    def drain(self, finished: Callable[[], bool], timeout: float) -> None:
+        """Once the outcome is settled, go on showing output until `finished()` or the timeout."""
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline:
+            over = finished()
+            message = self.inbox.get(0 if over else _TICK_SECONDS)
+            if message is None and over:
+                return
+            if message is not None and message.kind in ("hello", "unlinked", "output", "exit"):
+                self._handle(message)
+
+    def close(self) -> None:
+        self.inbox.close()
+        self.relay.close()
+        self.output.flush()
+
+    def _handle(self, message: Message) -> None:
+        match message.kind:
+            case "hello":
+                self.hellos[message["rank"]] = message
+                self.links[message["rank"]] = message["channel"]
+            case "unlinked":
+                self.links.pop(message["rank"], None)
+            case "address":
+                self.board.ask(message["channel"], message)
+            case "output":
+                self.output.write(message["rank"], message["stream"], message.blobs[0])
+            case "event" if self._on_event is not None:
+                self._on_event(message["rank"], pickle.loads(message.blobs[0]))
+            case "done":
+                self._succeed(message["rank"], message.blobs)
+            case "failed":
+                self.inquest.add(Failure(**message["failure"]))
+            case "lost peer":
+                self.inquest.add(Failure(**message["failure"]))
+                message["channel"].close()
+            case "exit":
+                self._exit(message["rank"], message["status"])
+            case "error":
+                raise message["error"]
+
+    def _succeed(self, rank: int, result: Sequence[Blob]) -> None:
+        self.results[rank] = result
+        self.board.withdraw(rank)
+        if link := self.links.pop(rank, None):
+            link.close()  # the worker waits for this, so its exit cannot overtake its result
+
+    def _exit(self, rank: int, status: int) -> None:
+        self.statuses[rank] = status
+        self.output.flush(rank)
+        if rank in self.results:
+            return
+        if status == 0 and self._exit_is_success:
+            self._succeed(rank, ())
+            return
+        text = f"died: {_describe_status(status)}"
+        if tail := self.output.tail(rank):
+            text += f"\n\nThe end of its standard error:\n{tail}"
+        self.inquest.add(Failure(rank, text))
+
+
+def _describe_status(status: int) -> str:
+    if status >= 0:
+        return f"it exited with status {status}"
+    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+    hint = ", which is how the system ends a process when memory runs out" if name == "SIGKILL" else ""
+    return f"it was killed by {name}{hint}"
