@@ -9,9 +9,5 @@ import pytest
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["PYSPARK_PYTHON"] = sys.executable
 
-<<<<<<< Updated upstream
-pytest_plugins = ["support.hosts", "support.spark"]
-=======
 pytest.register_assert_rewrite("support")
-pytest_plugins = ["support.spark"]
->>>>>>> Stashed changes
+pytest_plugins = ["support.hosts", "support.spark"]
