@@ -9,7 +9,10 @@ import pyarrow as pa
 
 from roundel._data.admit import unusable
 
-_CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, OverflowError)
+_CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, AttributeError, OverflowError)
+_VECTOR = pa.struct(
+    {"type": pa.int8(), "size": pa.int32(), "indices": pa.list_(pa.int32()), "values": pa.list_(pa.float64())}
+)
 
 
 def _is_missing(value: Any) -> bool:
@@ -38,9 +41,17 @@ def _nest(arrays: list[Any], missing: list[bool], from_pandas: bool) -> pa.Array
     )
 
 
+def _vector_fields(vector: Any) -> tuple[Any, ...]:
+    if type(vector).__name__ == "SparseVector":
+        return 0, vector.size, vector.indices, vector.values
+    return 1, None, None, vector.toArray()
+
+
 def from_cells(cells: Sequence[Any], from_pandas: bool) -> pa.Array:
     """With `from_pandas`, NaN is null."""
     first = next((cell for cell in cells if not _is_missing(cell)), None)
+    if type(first).__name__ in ("DenseVector", "SparseVector"):  # What Spark's toPandas() leaves.
+        return pa.array([None if _is_missing(cell) else _vector_fields(cell) for cell in cells], _VECTOR)
     if getattr(first, "ndim", 0) == 0 or getattr(first, "dtype", None) == np.object_:
         return pa.array(cells, from_pandas=from_pandas)
     missing = [_is_missing(cell) for cell in cells]

@@ -58,9 +58,11 @@ def default_limit(root: Path = Path("/")) -> int:
     """Half of this rank's share of the memory that it may use. The other half is for the model."""
     memory = min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_cgroup_limits(root)])
     jvm_heap = _parse_size(os.environ.get("SPARK_EXECUTOR_MEMORY", "")) or 0
-    share = max(memory - jvm_heap, memory / 10) / (state.local_size() if state.is_initialized() else 1)
+    ranks = state.local_size() if state.is_initialized() else 1
+    share = max(memory - jvm_heap, memory / 10) / ranks
     caps = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     caps.append(int(_parse_size(os.environ.get("PYSPARK_EXECUTOR_MEMORY_MB", "") + "m") or 0))
+    caps.append(int(jvm_heap / ranks))  # YARN enforces an executor's size without any control group.
     return int(min([share, *(cap for cap in caps if cap > 0)]) / 2)
 
 

@@ -136,7 +136,8 @@ def test_the_default_follows_the_container_and_the_executor(tmp_path, monkeypatc
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text + "\n")
     assert default_limit(tmp_path) == 512 << 20
-    monkeypatch.setenv("SPARK_EXECUTOR_MEMORY", "512m")
-    assert default_limit(tmp_path) == 256 << 20
+    for heap in ("768m", "256m"):  # First what the heap leaves is the less, and then the heap itself.
+        monkeypatch.setenv("SPARK_EXECUTOR_MEMORY", heap)
+        assert default_limit(tmp_path) == 128 << 20
     monkeypatch.setenv("PYSPARK_EXECUTOR_MEMORY_MB", "100")
     assert default_limit(tmp_path) == 50 << 20
