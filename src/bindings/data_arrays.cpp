@@ -7,12 +7,14 @@
 #include <new>
 #include <utility>
 
+#include "bindings/dlpack.h"
+
 namespace nb = nanobind;
 
 namespace roundel::bindings {
 namespace {
 
-// DLPack's DLManagedTensorVersioned and the start of its DLPackExchangeAPI, at major version 1.
+// DLPack's DLManagedTensorVersioned, at major version 1.
 struct ManagedTensor {
   std::uint32_t major = 1;
   std::uint32_t minor = 0;
@@ -20,15 +22,6 @@ struct ManagedTensor {
   void (*deleter)(ManagedTensor*) = nullptr;
   std::uint64_t flags = 0;
   nb::dlpack::dltensor tensor;
-};
-
-struct ExchangeTable {
-  std::uint32_t major;
-  std::uint32_t minor;
-  const ExchangeTable* older;
-  void* allocate;
-  void* from_object;
-  int (*to_object)(void* managed_tensor, void** object);
 };
 
 nb::dlpack::dtype dlpack_type(DType dtype) {
@@ -81,11 +74,7 @@ ManagedTensor* allocate_tensor(DType dtype, std::span<const std::int64_t> shape)
 
 ArrayMaker::ArrayMaker(std::vector<nb::object> empties, const nb::object& exchange)
     : empties_(std::move(empties)), data_ptr_name_(nb::steal(PyUnicode_InternFromString("data_ptr"))) {
-  constexpr const char* kCapsule = "dlpack_exchange_api";
-  if (PyCapsule_IsValid(exchange.ptr(), kCapsule) == 0) return;
-  const auto* table = static_cast<const ExchangeTable*>(PyCapsule_GetPointer(exchange.ptr(), kCapsule));
-  while (table != nullptr && table->major != 1) table = table->older;
-  if (table != nullptr) to_object_ = table->to_object;
+  if (const ExchangeTable* table = exchange_table(exchange)) to_object_ = table->to_object;
 }
 
 NewArray ArrayMaker::make(DType dtype, std::span<const std::int64_t> shape) const {
