@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
-#include "data/arrow_abi.h"
 #include "data/bytes.h"
+#include "roundel/arrow_abi.h"
 #include "roundel/dtype.h"
 
 namespace roundel::data {

@@ -43,6 +43,8 @@ bool fits(const Output& output) {
 
 }  // namespace
 
+std::size_t width_of(const Shape& dims) { return product(dims, 0); }
+
 void check_row_bytes(std::size_t bytes) {
   if (bytes > kMaxRowBytes) {
     throw std::invalid_argument(concat("a row takes ", bytes, " bytes or more; the limit is ", kMaxRowBytes));

@@ -97,6 +97,9 @@ class FieldReader {
   const std::byte* next_;
 };
 
+/// The values in a row of this shape. Throws std::invalid_argument if they could never fit one.
+std::size_t width_of(const Shape& dims);
+
 /// Throws std::invalid_argument if a row of this size passes kMaxRowBytes.
 void check_row_bytes(std::size_t bytes);
 
