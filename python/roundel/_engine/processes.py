@@ -67,7 +67,11 @@ class _RemoteAgent:
             theirs.setblocking(True)
             # In its own session, so that Ctrl-C reaches only the driver, which then stops the job in order.
             self._process = subprocess.Popen(
-                command, stdin=theirs, stdout=theirs, stderr=self._errors, start_new_session=True
+                command,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=self._errors,
+                start_new_session=True,
             )
         self._reader = threading.Thread(target=self._read, args=(order,), name="roundel-host", daemon=True)
         self._reader.start()

@@ -1,0 +1,92 @@
+"""The chosen columns of a Spark DataFrame, on their way to Arrow."""
+
+import collections
+import dataclasses
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql.pandas.types import to_arrow_type
+from pyspark.sql.types import DataType, NullType
+
+from roundel._data import schema as schemas
+
+# Spark turns one array of many numbers into Arrow in little over half the time that it takes over as many
+# columns. So columns of one numeric type travel as an array, if there are enough to gain by it.
+_SMALLEST_BUNDLE = 4
+
+# Arrow's timestamps count from the epoch whatever their zone, and only newer Sparks ask for one.
+_ZONE = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_type).parameters else {}
+
+
+def arrow_schema(df: DataFrame) -> pa.Schema:
+    """A column that Arrow cannot hold gets the null type, since it is no fault until it is chosen."""
+    return pa.schema([(field.name, _arrow_type(field.dataType)) for field in df.schema])
+
+
+def _arrow_type(spark_type: DataType) -> pa.DataType:
+    try:
+        return to_arrow_type(spark_type, **_ZONE)  # type: ignore[arg-type]
+    except Exception:  # the class differs between versions of Spark
+        return pa.null()
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How the columns that Spark sends map to those that were chosen."""
+
+    schema: pa.Schema
+    bundles: Sequence[Sequence[int]]  # for each column sent, the positions in `schema` of what it holds
+
+    def restore(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """Yield batches of exactly `schema`, so that a rank without rows agrees with the others."""
+        transposes: dict[int, pa.Array] = {}
+        for batch in batches:
+            rows = batch.num_rows
+            arrays = {}
+            for sent, positions in zip(batch.columns, self.bundles, strict=True):
+                if (width := len(positions)) > 1:
+                    if width not in transposes or len(transposes[width]) != rows * width:
+                        order = np.arange(rows * width, dtype=np.int32).reshape(rows, width).T.ravel()
+                        transposes[width] = pa.array(order)
+                    sent = sent.flatten().take(transposes[width])
+                arrays.update({position: sent.slice(i * rows, rows) for i, position in enumerate(positions)})
+            yield pa.RecordBatch.from_arrays([arrays[i] for i in range(len(arrays))], schema=self.schema)
+
+
+def choose(df: DataFrame, columns: Sequence[str] | None) -> tuple[DataFrame, Layout]:
+    """Return what Spark should send, and how to get `columns` back from it."""
+    schema = arrow_schema(df)
+    if not (names := schemas.choose(columns, schema)):
+        raise ValueError("there are no columns to train on")
+
+    sources = []
+    by_type = collections.defaultdict(list)
+    for position, name in enumerate(names):
+        source, *others = schema.get_all_field_indices(name)
+        kind, spark_type = schema.field(source).type, df.schema[source].dataType
+        if others:
+            raise ValueError(f"the DataFrame has {len(others) + 1} columns named {name!r}")
+        if pa.types.is_null(kind) and not isinstance(spark_type, NullType):
+            raise ValueError(
+                f"column {name!r} is of type {spark_type.simpleString()}, which Arrow cannot hold"
+            )
+        sources.append(source)
+        numeric = spark_type.typeName() in ("byte", "short", "integer", "long", "float", "double")
+        by_type[spark_type.typeName() if numeric else name + "\0"].append(position)
+
+    bundles = []
+    for positions in by_type.values():
+        bundles += [positions] if len(positions) >= _SMALLEST_BUNDLE else [[one] for one in positions]
+
+    # Columns go by position, so that no name needs quoting or clashes with another in a different case.
+    expressions = []
+    for number, positions in enumerate(bundles):
+        listed = ", ".join(f"c{sources[position]}" for position in positions)
+        expressions.append(
+            f"array({listed}) AS b{number}" if len(positions) > 1 else f"{listed} AS b{number}"
+        )
+    chosen = df.toDF(*(f"c{i}" for i in range(len(schema)))).selectExpr(*expressions)
+    return chosen, Layout(pa.schema([schema.field(source) for source in sources]), bundles)

@@ -1,0 +1,195 @@
+"""Running a task as a barrier stage, from the driver."""
+
+import collections
+import json
+import os
+import pickle
+import re
+import sys
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pyspark.sql import DataFrame, Row
+
+from roundel._channel import Message
+from roundel._engine.failure import Failure
+from roundel._engine.output import Output
+from roundel._engine.supervisor import OnEvent, Supervisor
+from roundel._engine.task import Task
+from roundel.spark import _columns, _handoff, _worker
+from roundel.spark._cluster import Cluster
+from roundel.spark._options import Options
+
+_CHECK_SECONDS = 1.0
+_CANCEL_SECONDS = 1.5
+_STOP_SECONDS = 0.5
+_FAILED_TASK = re.compile(r"barrier task ResultTask\(\d+, (\d+)\) finished unsuccessfully\.\s*(.*)")
+
+
+def run_task(task: Task, options: Options) -> list[Any]:
+    """Run a task that takes no data."""
+    cluster = Cluster.active()
+    with _Job(cluster, task, options) as job:
+        return job.run(lambda: job.stage(cluster.session.range(0, job.size, 1, job.size)))
+
+
+def run_on_frame(
+    task: Task,
+    df: DataFrame,
+    columns: Sequence[str] | None,
+    options: Options,
+    on_event: OnEvent | None = None,
+) -> list[Any]:
+    """Run a task on the rows of `df`."""
+    if df.isStreaming:
+        raise ValueError("a streaming DataFrame has no end, so it cannot be trained on; use foreachBatch")
+    cluster = Cluster(df.sparkSession)
+    chosen, layout = _columns.choose(df, columns)
+    deal = task.shard is not None and task.shard.balance
+
+    def plan() -> DataFrame:
+        if cluster.feeds_barrier_stage(chosen, job.size):
+            return job.stage(chosen, schema=layout.schema, read=layout.restore)
+        with cluster.workers_running(options.executable):
+            pieces, read = _handoff.shuffled(chosen, layout, job.size, deal)
+        return job.stage(pieces, schema=layout.schema, read=read)
+
+    with _Job(cluster, task, options, on_event) as job:
+        return job.run(plan)
+
+
+class _Job:
+    def __init__(
+        self, cluster: Cluster, task: Task, options: Options, on_event: OnEvent | None = None
+    ) -> None:
+        self.size = int(options.num_proc or cluster.default_size())
+        cluster.require_slots(self.size, options.timeout())
+        self._cluster = cluster
+        self._task = task
+        self._options = options
+        self._tag = f"roundel-{uuid.uuid4().hex}"
+        self._rows: list[Row] | None = None
+        self._last_ran = time.monotonic()
+        timestamps = options.prefix_output_with_timestamp
+        output = Output(self.size, stdout=options.stdout, stderr=options.stderr, timestamps=timestamps)
+        self._supervisor = Supervisor(
+            self.size,
+            output,
+            loopback_only=cluster.is_one_host(),
+            interfaces=options.interfaces(),
+            on_event=on_event,
+        )
+
+    def __enter__(self) -> "_Job":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._supervisor.close()
+
+    def stage(self, frame: DataFrame, **data: Any) -> DataFrame:
+        """Return the barrier stage over `frame`, which has one partition for each rank."""
+        relay, options = self._supervisor.relay, self._options
+        assignment = _worker.Assignment(
+            self._task,
+            self.size,
+            relay.address,
+            relay.secret,
+            options.worker_environment(),
+            _project_path(),
+            options.timeout(),
+            options.interfaces(),
+            **data,
+        )
+
+        def roundel_worker(batches: _handoff.Batches) -> _handoff.Batches:  # the name shows in Spark's UI
+            return assignment.run(batches)
+
+        with self._cluster.workers_running(options.executable):
+            return frame.mapInArrow(roundel_worker, _worker.RESULT_SCHEMA, barrier=True)
+
+    def run(self, plan: Callable[[], DataFrame]) -> list[Any]:
+        if self._options.verbose and self._options.verbose > 1:
+            print(f"roundel: starting {self.size} barrier tasks, tagged {self._tag}", file=sys.stderr)
+        stage = plan()
+        action = self._cluster.start_tagged(self._tag, lambda: self._collect(stage))
+        try:
+            while self._rows is None:
+                self._supervisor.wait(lambda: self._rows is not None, _CHECK_SECONDS)
+                self._check_start()
+            return self._results(self._rows)
+        except BaseException:
+            # A job that is still being planned cannot be cancelled yet, hence the repetition.
+            deadline = time.monotonic() + _CANCEL_SECONDS
+            while action.is_alive() and time.monotonic() < deadline:
+                self._cluster.cancel(self._tag)
+                action.join(0.1)
+            self._stop_workers()
+            raise
+
+    def _collect(self, stage: DataFrame) -> None:
+        try:
+            self._rows = stage.collect()
+        except Exception as error:
+            failure = self._explain(str(error))
+            self._supervisor.inbox.put(
+                Message("error", error=error) if failure is None else failure.message()
+            )
+        self._supervisor.inbox.put(Message("collected"))
+
+    def _check_start(self) -> None:
+        supervisor, now = self._supervisor, time.monotonic()
+        since = supervisor.board.waiting_since
+        reachable = len(supervisor.links) + len(supervisor.results)
+        if since is not None and now - since > _worker.DIAL_SECONDS and reachable < self.size:
+            supervisor.board.give_up()
+        if self._rows is not None or supervisor.hellos or not self._cluster.is_waiting_for_slots(self._tag):
+            self._last_ran = now
+        elif now - self._last_ran > self._options.timeout():
+            raise TimeoutError(
+                f"{self.size} task slots did not come free within {self._options.timeout():g} s "
+                "(start_timeout); other Spark jobs are holding them"
+            )
+
+    def _results(self, rows: list[Row]) -> list[Any]:
+        if not rows:  # adaptive execution has dropped the whole stage
+            raise ValueError(_worker.NO_ROWS)
+        supervisor, inbox = self._supervisor, self._supervisor.inbox
+        while True:  # a slow receiver of events may still be behind
+            supervisor.wait(lambda: inbox.is_empty() and not supervisor.links, _worker.DIAL_SECONDS)
+            if inbox.is_empty():
+                break
+        if unheard := [rank for rank in range(self.size) if rank not in supervisor.results]:
+            supervisor.output.warn(f"ranks {unheard} were cut off from the driver; see the executors' logs")
+        pieces = collections.defaultdict(list)
+        for rank, piece in rows:
+            pieces[rank].append(piece)
+        return [pickle.loads(b"".join(pieces.pop(rank))) for rank in range(self.size)]
+
+    def _explain(self, text: str) -> Failure | None:
+        """Find the failed rank in Spark's error. There is none if the job failed before the barrier stage."""
+        if (start := text.find(_worker.FAILURE_MARK + "{")) >= 0:
+            fields, _ = json.JSONDecoder().raw_decode(text, start + len(_worker.FAILURE_MARK))
+            return Failure(**fields).passed_on()
+        if not (match := _FAILED_TASK.search(text)):
+            return None
+        ranks = {hello["partition"]: rank for rank, hello in [*self._supervisor.hellos.items()]}
+        report = re.sub(r"(?m)^\s+(at |\.\.\. ).*\n?", "", text[match.start(2) :]).strip()  # less JVM frames
+        verb = "died" if re.search("exited unexpectedly|ExecutorLostFailure", match[2]) else "failed"
+        return Failure(ranks.get(int(match[1]), int(match[1])), f"{verb}, and Spark reports:\n{report}")
+
+    def _stop_workers(self) -> None:
+        """Spark would take seconds to end them, and the next job would wait for their slots."""
+        supervisor = self._supervisor
+        supervisor.drain(lambda: True, _STOP_SECONDS)
+        for link in supervisor.links.values():
+            link.send(Message("stop"))
+        supervisor.drain(lambda: not supervisor.links, _STOP_SECONDS)
+
+
+def _project_path() -> list[str]:
+    """Where the driver finds modules that are not installed. An executor that shares the files can too."""
+    installed = tuple(os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
+    entries = map(os.path.abspath, sys.path)
+    return [entry for entry in entries if not entry.startswith(installed) and "-packages" not in entry]

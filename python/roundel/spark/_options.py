@@ -1,0 +1,53 @@
+"""The options of a Spark job."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from typing import IO
+
+from roundel._engine import checks
+from roundel._engine.environment import interface_variables
+
+_START_SECONDS = 600.0
+_SETTINGS = ("ROUNDEL_", "HOROVOD_")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The arguments of `roundel.spark.run` that follow `kwargs`, in its order."""
+
+    num_proc: int | None = None
+    start_timeout: float | None = None
+    use_mpi: bool | None = None
+    use_gloo: bool | None = None
+    extra_mpi_args: str | None = None
+    env: Mapping[str, str] | None = dataclasses.field(default=None, repr=False)
+    stdout: IO[str] | None = None
+    stderr: IO[str] | None = None
+    verbose: int = 1
+    nics: str | Iterable[str] | None = None
+    prefix_output_with_timestamp: bool = False
+    executable: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.num_proc is not None:
+            checks.check_count("num_proc", self.num_proc)
+        checks.check_one_controller(self.use_gloo, self.use_mpi)
+        self.timeout()
+        for name, value in (self.env or {}).items():
+            if not isinstance(name, str) or not isinstance(value, str):
+                raise TypeError(
+                    f"env must map strings to strings, but its {name!r} is {type(value).__name__}"
+                )
+
+    def timeout(self) -> float:
+        variable = "HOROVOD_SPARK_START_TIMEOUT"
+        return checks.resolve_timeout("start_timeout", self.start_timeout, variable, _START_SECONDS)
+
+    def interfaces(self) -> tuple[str, ...]:
+        return checks.interface_names(self.nics)
+
+    def worker_environment(self) -> dict[str, str]:
+        """The driver's Roundel settings always go along, since the executors started without them."""
+        settings = {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)}
+        return {**settings, **(self.env or {}), **interface_variables(self.interfaces())}

@@ -1,0 +1,179 @@
+"""One rank, as a task of the barrier stage.
+
+The link to the driver makes things quick, but the job does not depend on it: results always travel as the
+stage's rows. Without the link a failure travels as the task's exception, and rank 0's address by allGather.
+"""
+
+import contextlib
+import dataclasses
+import json
+import queue
+import socket
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+
+import pyarrow as pa
+from pyspark import BarrierTaskContext
+
+from roundel._engine.environment import rank_variables
+from roundel._engine.failure import BLAME_SECONDS, Failure, InputError
+from roundel._engine.link import Link
+from roundel._engine.task import Task
+from roundel._errors import HorovodInternalError
+from roundel._runtime.launch import Launch
+from roundel._runtime.launchers.board import ask_board
+from roundel.spark._borrowed import output_sent_to, process_state
+from roundel.spark._handoff import Batches, Reader
+
+RESULT_SCHEMA = "rank int, piece binary"
+FAILURE_MARK = "Roundel worker failure: "
+DIAL_SECONDS = 3.0
+NO_ROWS = "the data has zero rows"
+
+_REPLY_SECONDS = 10.0
+_STALLED_LINK_MILLISECONDS = 60_000
+_RESULT_PIECE_BYTES = 32 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Assignment:
+    """What the driver sends to every task."""
+
+    task: Task
+    size: int
+    relay: str
+    secret: str = dataclasses.field(repr=False)
+    env: Mapping[str, str] = dataclasses.field(repr=False)
+    path: Sequence[str]
+    start_timeout: float
+    interfaces: Sequence[str]
+    schema: pa.Schema | None = None
+    read: Reader | None = None
+
+    def run(self, batches: Batches) -> Iterator[pa.RecordBatch]:
+        rank = _Rank(self, batches)
+        result = rank.run()
+        for start in range(0, len(result), _RESULT_PIECE_BYTES):
+            piece = pa.array([result[start : start + _RESULT_PIECE_BYTES]], pa.binary())
+            yield pa.record_batch([pa.array([rank.rank], pa.int32()), piece], names=["rank", "piece"])
+
+
+def order_of_partitions(hosts: Sequence[str], by_host: bool) -> list[int]:
+    """Return the partition that each rank has."""
+    partitions = range(len(hosts))
+    return (
+        sorted(partitions, key=lambda partition: hosts.index(hosts[partition])) if by_host else [*partitions]
+    )
+
+
+class _Rank:
+    def __init__(self, assignment: Assignment, batches: Batches) -> None:
+        self._job = assignment
+        self._batches = batches
+        self._context = BarrierTaskContext.get()
+        self._link: Link | None = None
+        self._input_error: BaseException | None = None
+        hosts = [info.address.rpartition(":")[0] for info in self._context.getTaskInfos()]
+        # With data the rank is the partition, so that the batches do not depend on where tasks are placed.
+        partitions = order_of_partitions(hosts, by_host=assignment.read is None)
+        self._hosts = [hosts[partition] for partition in partitions]
+        self.rank = partitions.index(self._context.partitionId())
+
+    def run(self) -> bytes:
+        self._connect()
+        try:
+            result = self._perform()
+        except BaseException as error:
+            if self._input_error is not None:
+                raise  # Spark broke off the input, and knows why
+            raise self._report(Failure.from_exception(self.rank, error)) from None
+        else:
+            if self._link is not None:
+                self._link.succeed((), _REPLY_SECONDS)
+            return result
+        finally:
+            if self._link is not None:
+                self._link.close()
+
+    def _connect(self) -> None:
+        job, partition = self._job, self._context.partitionId()
+        with contextlib.suppress(HorovodInternalError):
+            self._link = Link(job.relay, job.secret, DIAL_SECONDS, rank=self.rank, partition=partition)
+            stall = (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_LINK_MILLISECONDS)
+            self._link.channel.socket.setsockopt(*stall)
+            self._link.watch()
+
+    def _perform(self) -> bytes:
+        job = self._job
+        if len(self._hosts) != job.size:  # adaptive execution does away with a shuffle that turns out empty
+            raise InputError(NO_ROWS)
+        one_host = len(set(self._hosts)) == 1
+        secret = job.secret.encode()
+        launch = Launch(
+            self.rank, job.size, secret, self._share_address, one_host, job.start_timeout, job.interfaces
+        )
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(
+                process_state({**job.env, **rank_variables(self._hosts)[self.rank]}, job.path)
+            )
+            if self._link is not None:
+                stack.enter_context(output_sent_to(self._link))
+            result = job.task.perform(launch, self._link, self._open_data)
+        for _ in self._input():  # Spark reuses only a worker that has read all its input
+            pass
+        return result
+
+    def _input(self) -> Iterator[pa.RecordBatch]:
+        try:
+            yield from self._batches
+        except Exception as error:
+            self._input_error = error
+            raise
+
+    def _open_data(self) -> pa.RecordBatchReader:
+        assert self._job.read is not None
+        return pa.RecordBatchReader.from_batches(self._job.schema, self._job.read(self._input()))
+
+    def _share_address(self, address: str) -> str:
+        job = self._job
+        if self._link is not None and self._link.connected:
+            try:
+                secret = job.secret.encode()
+                if shared := ask_board(
+                    job.relay, secret, self.rank, address, DIAL_SECONDS, job.start_timeout
+                ):
+                    return shared
+            except HorovodInternalError as error:
+                if error.rank is not None:
+                    raise
+                self._link.close()  # which makes the driver send the other ranks to allGather too
+        return max(self._all_gather(address))  # all but rank 0's are empty
+
+    def _all_gather(self, message: str) -> list[str]:
+        """Spark's own has no deadline."""
+        outcome: queue.SimpleQueue[list[str] | Exception] = queue.SimpleQueue()
+
+        def gather() -> None:
+            try:
+                outcome.put(self._context.allGather(message))
+            except Exception as error:
+                outcome.put(error)
+
+        threading.Thread(target=gather, name="roundel-gather", daemon=True).start()
+        try:
+            messages = outcome.get(timeout=self._job.start_timeout)
+        except queue.Empty:
+            waited = f"{self._job.start_timeout:g} s (the start timeout)"
+            raise HorovodInternalError(f"not every rank called init() within {waited}") from None
+        if isinstance(messages, Exception):
+            raise messages
+        return messages
+
+    def _report(self, failure: Failure) -> Exception:
+        """Tell the driver, which then ends this process. Failing that, return what Spark should carry."""
+        if self._link is not None:
+            self._link.fail(failure, _REPLY_SECONDS)
+        if failure.blames is not None:
+            time.sleep(BLAME_SECONDS)  # Spark reports only the first task to fail, which should be the peer
+        return RuntimeError(FAILURE_MARK + json.dumps(dataclasses.asdict(failure)))

@@ -1,0 +1,85 @@
+"""How an estimator starts its workers."""
+
+import abc
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from roundel._engine.environment import portable_environment
+from roundel.spark._options import Options
+
+__all__ = ["Backend", "SparkBackend"]
+
+_T = TypeVar("_T")
+
+# A task runs inside Spark's own Python worker, whose files, folders and share of the cores Spark has chosen.
+_SET_BY_SPARK = ("SPARK_", "PYSPARK_", "PYTHON", "OMP_NUM_THREADS", "LOCAL_DIRS", "TMPDIR", "PWD")
+
+
+class Backend(abc.ABC):
+    """Runs a function on several processes at once."""
+
+    @abc.abstractmethod
+    def run(
+        self,
+        fn: Callable[..., _T],
+        args: Iterable[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> list[_T]:
+        """Call `fn(*args, **kwargs)` on every rank with `env` set, and return the results by rank."""
+
+    @abc.abstractmethod
+    def num_processes(self) -> int:
+        """Return the number of ranks."""
+
+
+class SparkBackend(Backend):
+    """Runs each rank as a task of one Spark barrier stage.
+
+    Args:
+        num_proc: the number of ranks. By default it is Spark's default parallelism.
+        env: variables for the workers. By default they get the driver's, less those that describe its
+            machine. `CUDA_VISIBLE_DEVICES` is never sent.
+        **kwargs: further options of `roundel.spark.run`.
+    """
+
+    def __init__(
+        self, num_proc: int | None = None, env: Mapping[str, str] | None = None, **kwargs: Any
+    ) -> None:
+        Options(num_proc, env=env, **kwargs)  # a bad option is refused here, and not at the first fit
+        self._num_proc = num_proc
+        self._env = env
+        self._kwargs = kwargs
+
+    def run(
+        self,
+        fn: Callable[..., _T],
+        args: Iterable[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> list[_T]:
+        """Call `fn(*args, **kwargs)` on every rank, with `env` added to the backend's own variables."""
+        from roundel._engine.task import Task
+        from roundel.spark import _driver
+
+        return _driver.run_task(Task.of(fn, args, kwargs), self._options(env))
+
+    def num_processes(self) -> int:
+        """Return `num_proc`, or else the active session's default parallelism."""
+        if self._num_proc is not None:
+            return self._num_proc
+        from roundel.spark._cluster import Cluster
+
+        return Cluster.active().default_size()
+
+    def _options(self, extra_env: Mapping[str, str] | None = None) -> Options:
+        env = self._env
+        if env is None:
+            env = {
+                name: value
+                for name, value in portable_environment().items()
+                if not name.startswith(_SET_BY_SPARK)
+            }
+        env = {**env, **(extra_env or {})}
+        env.pop("CUDA_VISIBLE_DEVICES", None)
+        return Options(self._num_proc, env=env, **self._kwargs)

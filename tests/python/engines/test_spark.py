@@ -1,0 +1,213 @@
+"""The Spark engine: its promises as an engine, its options, and what it leaves behind."""
+
+import io
+import os
+import pickle
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+import types
+
+import pyarrow as pa
+import pytest
+from pyspark import BarrierTaskContext
+
+import roundel
+import roundel.spark
+from roundel._engine import events
+from roundel._engine.api import run_job
+from roundel._runtime import state
+from roundel.spark._worker import order_of_partitions
+from roundel.spark.common.backend import Backend, SparkBackend
+from support.engine_contract import EngineContract, sum_ranks
+from support.spark import CLUSTER, frame_of
+from support.watching import announced, wait_for_end, wait_until
+
+
+def spark_engine(session, slots):
+    return types.SimpleNamespace(
+        run=roundel.spark.run, frame=lambda parts: frame_of(session, parts), slots=slots
+    )
+
+
+class TestOneJvm(EngineContract):
+    @pytest.fixture
+    def engine(self, spark):
+        return spark_engine(spark, 3)
+
+
+class TestSeparateExecutors(EngineContract):
+    @pytest.fixture
+    def engine(self, spark_cluster):
+        return spark_engine(spark_cluster, 2)
+
+
+def test_every_rank_is_a_barrier_task(spark):
+    def work():
+        return len(BarrierTaskContext.get().getTaskInfos()), sum_ranks()
+
+    assert roundel.spark.run(work) == [(3, 6)] * 3
+
+
+def test_ranks_are_consecutive_on_a_host_unless_they_have_data():
+    assert order_of_partitions(["b", "a", "b", "a", "c"], by_host=True) == [0, 2, 1, 3, 4]
+    assert order_of_partitions(["b", "a", "b"], by_host=False) == [0, 1, 2]
+
+
+def test_reused_workers_keep_nothing_of_a_job(spark, tmp_path):
+    def look():
+        streams = [os.readlink(f"/proc/self/fd/{fd}") for fd in (1, 2)]
+        threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("roundel")]
+        ours = [name for name in os.environ if name.startswith(("HOROVOD_", "LEFT_", "GIVEN"))]
+        return os.getpid(), (state.is_initialized(), events.send(0), ours, threads, os.getcwd(), streams)
+
+    def litter():
+        os.environ["LEFT_BEHIND"] = os.environ["GIVEN"]
+        os.chdir(tmp_path)
+        sum_ranks()
+        return os.getpid()
+
+    def look_at_all_workers():
+        probe = spark.range(0, 3, 1, 3).mapInArrow(report, "seen binary", barrier=True)
+        return dict(pickle.loads(row.seen) for _ in range(3) for row in probe.collect())
+
+    def report(batches):
+        list(batches)
+        yield pa.record_batch({"seen": [pickle.dumps(look())]})
+
+    before = look_at_all_workers()
+    used = roundel.spark.run(litter, env={"GIVEN": "1"})
+    after = look_at_all_workers()
+    assert set(used) & set(after)
+    assert all(seen == next(iter(before.values())) for seen in after.values())
+
+
+def test_threads_fit_the_tasks_cores_even_where_torch_is_already_imported(spark):
+    def threads():
+        import torch
+
+        return torch.get_num_threads()
+
+    assert roundel.spark.run(threads, env={"OMP_NUM_THREADS": "2"}) == [2] * 3
+    assert roundel.spark.run(threads) == [1] * 3
+
+
+def test_backend_sends_the_environment_and_passes_options_on(spark, monkeypatch, tmp_path):
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nCHOSEN=yes exec {sys.executable} "$@"\n')
+    python.chmod(0o700)
+
+    def work(*names):
+        print("line")
+        return [os.environ.get(name) for name in names]
+
+    monkeypatch.setenv("OF_THE_DRIVER", "a")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
+    shown = io.StringIO()
+    backend = SparkBackend(1, stdout=shown, prefix_output_with_timestamp=True, nics=["lo"], executable=python)
+    names = ["OF_THE_DRIVER", "EXTRA", "CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME", "CHOSEN"]
+    assert backend.run(work, names, env={"EXTRA": "b"}) == [["a", "b", None, "lo", "yes"]]
+    assert shown.getvalue().endswith(f"{time.localtime().tm_year}[0]<stdout>:line\n")
+
+    backend = SparkBackend(env={"EXTRA": "c"})
+    assert isinstance(backend, Backend)
+    assert backend.num_processes() == 3
+    assert (
+        run_job(lambda _: work(*names), spark.range(3), backend=backend)
+        == [[None, "c", None, None, None]] * 3
+    )
+
+
+def test_bad_options_are_named(spark):
+    with pytest.raises(TypeError, match="stdot"):
+        SparkBackend(2, stdot=None)
+    with pytest.raises(TypeError, match="'N' is int"):
+        roundel.spark.run(print, env={"N": 1})
+    with pytest.raises(ValueError, match="either num_proc or backend"):
+        run_job(print, spark.range(3), num_proc=2, backend=SparkBackend())
+    with pytest.raises(TypeError, match="Spark DataFrame, not list"):
+        roundel.spark.run_on_dataframe(print, [])
+    with pytest.raises(ValueError, match="streaming"):
+        roundel.run_on_dataframe(print, spark.readStream.format("rate").load())
+    with pytest.raises(NotImplementedError, match="elastic training is not built"):
+        roundel.spark.run_elastic(print)
+
+
+def test_more_workers_than_slots_is_refused_with_both_numbers(spark):
+    with pytest.raises(ValueError, match="num_proc is 4, but Spark has only 3 task slots"):
+        roundel.spark.run(print, num_proc=4)
+
+
+def test_more_workers_than_the_executors_have_slots(spark_cluster):
+    with pytest.raises(ValueError, match="num_proc is 4, but Spark has only 2 task slots"):
+        roundel.run_on_dataframe(print, spark_cluster.range(9), num_proc=4)
+
+
+def test_dynamic_allocation_is_refused_by_name(own_spark):
+    settings = {
+        "spark.dynamicAllocation.enabled": "true",
+        "spark.dynamicAllocation.shuffleTracking.enabled": "true",
+    }
+    own_spark(CLUSTER, settings)
+    with pytest.raises(ValueError, match=r"spark\.dynamicAllocation\.enabled=false"):
+        roundel.spark.run(print, num_proc=1)
+
+
+def test_slots_held_by_another_job_end_in_the_start_timeout(spark, tmp_path):
+    def hold(_):
+        (tmp_path / "held").touch()
+        while not (tmp_path / "free").exists():
+            time.sleep(0.05)
+
+    other = threading.Thread(target=spark.sparkContext.parallelize([0], 1).foreach, args=(hold,))
+    other.start()
+    try:
+        wait_until((tmp_path / "held").exists)
+        with pytest.raises(TimeoutError, match="3 task slots did not come free within 1 s"):
+            roundel.spark.run(print, start_timeout=1)
+    finally:
+        (tmp_path / "free").touch()
+        other.join()
+
+
+def test_the_callers_job_group_applies_and_is_left_as_it_was(spark):
+    def group():
+        return BarrierTaskContext.get().getLocalProperty("spark.jobGroup.id")
+
+    spark.sparkContext.setLocalProperty("spark.jobGroup.id", "mine")
+    try:
+        assert roundel.spark.run(group, num_proc=1) == ["mine"]
+        assert len(spark.sparkContext.getJobTags()) == 0
+    finally:
+        spark.sparkContext.setLocalProperty("spark.jobGroup.id", None)
+
+
+def test_a_result_may_be_larger_than_one_row(spark):
+    assert roundel.spark.run(lambda: b"ab" * (17 << 20), num_proc=1) == [b"ab" * (17 << 20)]
+
+
+@pytest.mark.spark
+@pytest.mark.exhaustive
+def test_workers_end_with_a_killed_driver(tmp_path):
+    script = """
+        import os, pathlib, time, roundel.spark
+        from pyspark.sql import SparkSession
+        def work():
+            pathlib.Path(f"{os.getpid()}.pid").touch()
+            time.sleep(600)
+        SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false").getOrCreate()
+        roundel.spark.run(work)
+    """
+    with subprocess.Popen([sys.executable, "-c", textwrap.dedent(script)], cwd=tmp_path) as driver:
+        try:
+            pids = announced(tmp_path, 2)
+        finally:
+            driver.kill()
+    wait_for_end(pids)
+
+
+def test_the_stores_need_no_pyspark():
+    code = "import sys; sys.modules['pyspark'] = None; import roundel.spark.common.store"
+    subprocess.run([sys.executable, "-c", code], check=True)

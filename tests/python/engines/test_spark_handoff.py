@@ -1,0 +1,176 @@
+"""How a Spark DataFrame's rows reach the ranks."""
+
+import contextlib
+import datetime
+import decimal
+import time
+
+import pytest
+from pyspark.errors import PythonException
+from pyspark.ml.linalg import Vectors
+from pyspark.sql import functions as sf
+
+import roundel
+import roundel.spark
+from roundel._engine.api import schema_of
+from roundel.spark._cluster import Cluster
+from roundel.spark._handoff import partition_keys
+from support.spark import frame_of
+
+
+def ids(shard):
+    return shard.to_arrow()["id"].to_pylist()
+
+
+@contextlib.contextmanager
+def setting(spark, name, value):
+    spark.conf.set(name, value)
+    try:
+        yield
+    finally:
+        spark.conf.unset(name)
+
+
+def test_keys_lead_to_their_partitions(spark):
+    for size in (1, 2, 7, 64):
+        keys = spark.range(1).select(sf.explode(sf.lit(partition_keys(size))).alias("key"))
+        assert [row[0] for row in keys.select(sf.pmod(sf.hash("key"), sf.lit(size))).collect()] == [
+            *range(size)
+        ]
+
+
+SHAPES = {
+    "coalesce": lambda spark: spark.range(0, 20, 1, 4).coalesce(2),
+    "union": lambda spark: spark.range(0, 5, 1, 1).union(spark.range(5, 20, 1, 1)),
+    "coalesced RDD": lambda spark: spark.range(0, 20, 1, 4).rdd.coalesce(2).toDF("id long"),
+    "cached coalesce": lambda spark: spark.range(0, 20, 1, 4).coalesce(2).cache(),
+    "repartition": lambda spark: spark.range(20).repartition(2),
+    "aggregate": lambda spark: spark.range(40).select((sf.col("id") % 20).alias("id")).distinct(),
+    "limit": lambda spark: spark.range(0, 99, 1, 2).orderBy("id").limit(20),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_plans_that_a_barrier_stage_cannot_hold_are_shuffled(spark, shape):
+    df = SHAPES[shape](spark)
+    assert not Cluster(spark).feeds_barrier_stage(df, 2)
+    first, second = roundel.run_on_dataframe(ids, df, num_proc=2)
+    assert (len(first), sorted(first + second)) == (10, list(range(20)))
+    df.unpersist()
+
+
+def test_a_plain_scan_with_a_partition_for_each_rank_takes_one_stage(spark, tmp_path):
+    spark.range(0, 20, 1, 2).write.parquet(str(tmp_path / "rows"))
+    df = spark.read.parquet(str(tmp_path / "rows")).where("id != 3")
+    context, settings = spark.sparkContext, spark.sql("SET").collect()
+    context.setLocalProperty("spark.jobGroup.id", "plain scan")
+    try:
+        first, second = roundel.run_on_dataframe(ids, df, num_proc=2)
+    finally:
+        context.setLocalProperty("spark.jobGroup.id", None)
+    assert sorted(first + second) == [row for row in range(20) if row != 3]
+    (job,) = context.statusTracker().getJobIdsForGroup("plain scan")
+    assert len(context.statusTracker().getJobInfo(job).stageIds) == 1
+    assert spark.sql("SET").collect() == settings
+
+
+def test_without_balancing_partitions_stay_whole_and_in_order(spark):
+    df = frame_of(spark, [[5, 1, 9], [2], [], [8, 7], [0]])
+    assert roundel.run_on_dataframe(ids, df, num_proc=2, balance=False) == [[5, 1, 9, 0], [2, 8, 7]]
+
+
+def test_a_ranks_rows_do_not_depend_on_when_or_where_tasks_ran(spark_cluster):
+    def frame(slow_partition):
+        def delay(partition, rows):
+            time.sleep(0.5 * (partition == slow_partition))
+            return rows
+
+        rows = spark_cluster.range(0, 6000, 1, 6).rdd.mapPartitionsWithIndex(delay)
+        return rows.toDF("id long")
+
+    with setting(spark_cluster, "spark.sql.execution.arrow.maxRecordsPerBatch", 500):
+        early, late = (roundel.run_on_dataframe(ids, frame(slow), num_proc=2) for slow in (0, 3))
+    assert early == late
+    assert early[0] == sorted(early[0])
+    assert sorted(early[0] + early[1]) == list(range(6000))
+
+
+def test_messages_survive_being_cut_across_batches(spark):
+    df = spark.range(0, 60, 1, 3).select("id", sf.sequence("id", sf.col("id") + 999).alias("values"))
+    with (
+        setting(spark, "spark.sql.execution.arrow.maxRecordsPerBatch", 7),
+        setting(spark, "spark.sql.execution.arrow.useLargeVarTypes", "true"),
+    ):
+        shards = roundel.run_on_dataframe(lambda shard: shard.to_arrow().to_pylist(), df, num_proc=2)
+    rows = sorted((row["id"], row["values"]) for shard in shards for row in shard)
+    assert rows == [(row, list(range(row, row + 1000))) for row in range(60)]
+
+
+@pytest.mark.parametrize("partitions", [2, 3], ids=["direct", "shuffled"])
+def test_values_names_and_types_arrive_unchanged(spark, partitions):
+    moment = datetime.datetime(2024, 2, 29, 12, tzinfo=datetime.timezone.utc)
+    rows = [
+        {
+            "id": row,
+            "a.b": 2**53 + row,
+            "x": row / 4,
+            "X": None if row == 1 else -row,
+            "with `space`": row * 7,
+            "text": f"row {row}",
+            "when": moment,
+            "price": decimal.Decimal("1.25"),
+            **{f"f{column}": None if row == column else row + column / 2 for column in range(5)},
+        }
+        for row in range(5)
+    ]
+    kinds = ["long", "long", "double", "long", "long", "string", "timestamp", "decimal(4,2)", *["float"] * 5]
+    schema = ", ".join(f"c{number} {kind}" for number, kind in enumerate(kinds))
+    tuples = spark.sparkContext.parallelize([tuple(row.values()) for row in rows], partitions)
+    df = spark.createDataFrame(tuples, schema).toDF(*rows[0])
+    tables = roundel.run_on_dataframe(lambda shard: shard.to_arrow(), df, num_proc=2)
+    assert all(table.schema == schema_of(df) for table in tables)
+    assert sorted((row for table in tables for row in table.to_pylist()), key=lambda row: row["id"]) == rows
+
+
+def test_vectors_arrive_and_unchosen_columns_do_no_harm(spark):
+    rows = [(Vectors.dense([1, 2, 3]),), (Vectors.sparse(3, {1: 5}),), (Vectors.sparse(3, {}),)]
+    df = spark.createDataFrame(rows, ["v"]).selectExpr(
+        "v", "1 AS twice", "2 AS twice", "INTERVAL 1 YEAR AS gap"
+    )
+
+    def read(shard):
+        return [row for batch in shard.loader(9, format="numpy") for row in batch["v"].tolist()]
+
+    first, second = roundel.run_on_dataframe(read, df, num_proc=2, columns=["v"])
+    assert sorted(first + second) == [[0, 0, 0], [0, 5, 0], [1, 2, 3]]
+    with pytest.raises(ValueError, match="2 columns named 'twice'"):
+        roundel.run_on_dataframe(read, df, num_proc=2, columns=["twice"])
+    with pytest.raises(ValueError, match="'gap' is of type interval year"):
+        roundel.run_on_dataframe(read, df, num_proc=2, columns=["gap"])
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_every_kind_of_empty_frame_is_a_plain_error(spark, size):
+    for df in (spark.range(0), spark.range(9).where("false"), spark.range(0, 9, 1, size).where("id < 0")):
+        with pytest.raises(ValueError, match="zero rows"):
+            roundel.run_on_dataframe(ids, df, num_proc=size)
+
+
+def test_an_error_in_the_frames_own_code_is_shown(spark):
+    def broken(row):
+        raise KeyError("in the user's own function")
+
+    with pytest.raises(PythonException, match="in the user's own function"):
+        roundel.run_on_dataframe(ids, spark.range(0, 9, 1, 3).rdd.map(broken).toDF("id long"), num_proc=2)
+    with pytest.raises(roundel.WorkerError, match=r"^rank \d failed(?s:.*)in the user's own function"):
+        roundel.run_on_dataframe(ids, spark.range(0, 9, 1, 2).rdd.map(broken).toDF("id long"), num_proc=2)
+
+
+def test_horovods_name_reads_every_row_as_pandas(spark):
+    import horovod.spark
+
+    def read(shard):
+        return [row for frame in shard.iter_pandas() for row in frame["id"]]
+
+    first, second = horovod.spark.run_on_dataframe(read, spark.range(0, 25, 1, 1), num_proc=2)
+    assert (abs(len(first) - len(second)), sorted(first + second)) == (1, list(range(25)))
