@@ -10,7 +10,7 @@ from roundel._engine import checks, local
 from roundel._engine.cores import usable_cores
 from roundel._engine.hosts import place_ranks
 from roundel._engine.output import Output
-from roundel._engine.processes import HOST_START_SECONDS, Placement
+from roundel._engine.processes import Placement
 from roundel._engine.ssh import Ssh
 from roundel._engine.supervisor import OnEvent
 from roundel._engine.task import ShardOptions, Task
@@ -87,15 +87,11 @@ def run(
         warnings.warn("network_interface is deprecated; use network_interfaces", DeprecationWarning, 2)
         network_interfaces = network_interfaces or network_interface
 
-    timeout = checks.resolve_timeout(
-        "start_timeout", start_timeout, "HOROVOD_START_TIMEOUT", HOST_START_SECONDS
-    )
     placement = Placement(
         place_ranks(checks.check_count("num_proc", num_proc), hosts, hostfile),
         Ssh(ssh_port, ssh_identity_file),
         interfaces=checks.interface_names(network_interfaces),
-        start_timeout=timeout,
-        env={} if start_timeout is None else {"HOROVOD_START_TIMEOUT": str(start_timeout)},
+        start_timeout=None if start_timeout is None else checks.check_timeout(start_timeout),
         python=os.fspath(executable or sys.executable),
         verbose=bool(verbose),
     )

@@ -2,10 +2,9 @@
 
 import math
 import numbers
-import os
 from collections.abc import Iterable
 
-NO_ELASTIC = "elastic training is not built yet; give a fixed number of processes instead"
+from roundel import _elastic
 
 
 def check_count(name: str, value: object) -> int:
@@ -14,17 +13,10 @@ def check_count(name: str, value: object) -> int:
     return int(value)
 
 
-def resolve_timeout(name: str, value: float | None, variable: str, default: float) -> float:
-    """Return the argument `name` in seconds, or else the environment's `variable`, or else the default."""
-    given = os.environ.get(variable) or default if value is None else value
-    try:
-        seconds = float(given)
-    except (TypeError, ValueError):
-        seconds = math.nan
-    if not 0 < seconds < math.inf:
-        source = variable if value is None else name
-        raise ValueError(f"{source} must be a positive number of seconds, not {given!r}")
-    return seconds
+def check_timeout(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"start_timeout must be a positive number of seconds, not {value!r}")
+    return float(value)
 
 
 def interface_names(names: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -36,7 +28,7 @@ def interface_names(names: str | Iterable[str] | None) -> tuple[str, ...]:
 def refuse_elastic(**options: object) -> None:
     for name, value in options.items():
         if value is not None:
-            raise NotImplementedError(f"{name}: {NO_ELASTIC}")
+            _elastic.refuse(name)
 
 
 def check_one_controller(use_gloo: bool | None, use_mpi: bool | None) -> None:

@@ -22,6 +22,7 @@ class Failure:
     text: str  # follows "rank N " in the error's message
     blames: int | None = None  # the peer whose loss caused this failure
     bad_input: bool = False
+    status: int = 1  # for a launcher to exit with
 
     @staticmethod
     def from_exception(rank: int, error: BaseException) -> "Failure":

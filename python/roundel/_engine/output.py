@@ -88,7 +88,8 @@ class Output:
             self.warn(error)
         try:
             target = self._targets[stream] or getattr(sys, stream)
-            target.write(text)
+            encoding = getattr(target, "encoding", None) or "utf-8"
+            target.write(text.encode(encoding, "backslashreplace").decode(encoding))
             target.flush()
         except (OSError, ValueError) as error:
             self.warn(error)

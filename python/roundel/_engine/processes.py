@@ -21,9 +21,10 @@ from roundel._engine.hosts import Host
 from roundel._engine.output import Output
 from roundel._engine.ssh import Ssh
 from roundel._engine.supervisor import Supervisor
+from roundel._runtime import settings
 from roundel._runtime.launchers import own
 
-HOST_START_SECONDS = 30.0
+_HOST_START_SECONDS = 30.0
 _INTERRUPTED_GRACE_SECONDS = 3.0  # time for the ranks to save their work after Ctrl-C or SIGTERM
 _EXIT_SECONDS = 1.0
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -36,7 +37,7 @@ class Placement:
     hosts: Sequence[Host]
     ssh: Ssh = dataclasses.field(default_factory=Ssh)
     interfaces: Sequence[str] = ()
-    start_timeout: float = HOST_START_SECONDS
+    start_timeout: float | None = None  # for reaching each host, and for init()
     env: Mapping[str, str] = dataclasses.field(default_factory=dict)
     python: str = sys.executable
     verbose: bool = False
@@ -124,6 +125,7 @@ class ProcessJob:
     def __init__(self, placement: Placement, output: Output, **supervision: Any) -> None:
         """`supervision` goes to the Supervisor."""
         self._placement = placement
+        self._start_timeout = placement.start_timeout or settings.start_timeout(default=_HOST_START_SECONDS)
         self._one_host = all(host.shares_loopback for host in placement.hosts)
         self._agents: list[_RemoteAgent] = []
         self.supervisor = Supervisor(
@@ -139,9 +141,9 @@ class ProcessJob:
         supervisor = self.supervisor
         with self._stopping():
             self._start(command)
-            supervisor.wait(self._all(lambda host: host.started), self._placement.start_timeout)
+            supervisor.wait(self._all(lambda host: host.started), self._start_timeout)
             if late := next((host for host in self._agents if not host.started), None):
-                waited = f"no answer within {self._placement.start_timeout:g} s (the start timeout)"
+                waited = f"no answer within {self._start_timeout:g} s (the start timeout)"
                 text = f"could not be started on the host {late.host.name}: {waited}"
                 raise Failure(late.host.ranks[0], text).error()
             supervisor.wait(lambda: len(supervisor.results) == supervisor.size)
@@ -180,6 +182,8 @@ class ProcessJob:
             **placement.env,
             **own.job_variables(relay.address, relay.secret, one_host),
         }
+        if placement.start_timeout is not None:
+            env["HOROVOD_START_TIMEOUT"] = str(placement.start_timeout)
         for host in placement.hosts:
             ranks = [(rank, variables[rank]) for rank in host.ranks]
             order = Message("start", command=list(command), cwd=os.getcwd(), env=env, ranks=ranks)

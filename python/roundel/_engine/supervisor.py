@@ -44,7 +44,7 @@ class Supervisor:
         self.hellos: dict[int, Message] = {}
         self.links: dict[int, Channel] = {}  # the workers that are connected and not yet done
         self.results: dict[int, Sequence[Blob]] = {}
-        self.statuses: dict[int, int] = {}
+        self.failure: Failure | None = None  # the one that was raised
         self._on_event = on_event
         self._exit_is_success = exit_is_success
         self.relay = Relay(self.inbox, loopback_only, interfaces, greet)
@@ -54,6 +54,7 @@ class Supervisor:
         deadline = time.monotonic() + timeout
         while True:
             if failure := self.inquest.verdict(succeeded=self.results):
+                self.failure = failure
                 raise failure.error()
             if not self.inquest and (finished() or time.monotonic() > deadline):
                 return
@@ -109,7 +110,6 @@ class Supervisor:
             link.close()  # the worker waits for this, so its exit cannot overtake its result
 
     def _exit(self, rank: int, status: int) -> None:
-        self.statuses[rank] = status
         self.output.flush(rank)
         if rank in self.results:
             return
@@ -119,7 +119,7 @@ class Supervisor:
         text = f"died: {_describe_status(status)}"
         if tail := self.output.tail(rank):
             text += f"\n\nThe end of its standard error:\n{tail}"
-        self.inquest.add(Failure(rank, text))
+        self.inquest.add(Failure(rank, text, status=status if status >= 0 else 128 - status))
 
 
 def _describe_status(status: int) -> str:

@@ -19,6 +19,11 @@ class ShardOptions:
     balance: bool = True
     memory_limit: int | str | None = None
 
+    def __post_init__(self) -> None:
+        from roundel._data.memory import resolve_limit
+
+        resolve_limit(self.memory_limit)  # a bad one is refused before any worker starts
+
 
 @dataclasses.dataclass(frozen=True)
 class Task:

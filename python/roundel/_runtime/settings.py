@@ -45,8 +45,8 @@ class Settings:
         )
 
 
-def start_timeout() -> float:
-    return _seconds("HOROVOD_START_TIMEOUT", 600)
+def start_timeout(variable: str = "HOROVOD_START_TIMEOUT", default: float = 600) -> float:
+    return _seconds(variable, default)
 
 
 def flag(name: str) -> bool:

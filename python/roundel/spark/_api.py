@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import IO, TYPE_CHECKING, Any, NoReturn, TypeVar
 
+from roundel import _elastic
 from roundel._engine.api import is_spark_frame
-from roundel._engine.checks import NO_ELASTIC
 from roundel._engine.task import ShardOptions, Task
 from roundel.spark import _driver
 from roundel.spark._options import Options
@@ -93,4 +93,4 @@ def run_on_dataframe(
 
 def run_elastic(*args: Any, **kwargs: Any) -> NoReturn:
     """Raise `NotImplementedError`: elastic training is not built."""
-    raise NotImplementedError(f"{NO_ELASTIC}, to roundel.spark.run")
+    _elastic.refuse("run_elastic")

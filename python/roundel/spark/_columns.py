@@ -71,7 +71,8 @@ def choose(df: DataFrame, columns: Sequence[str] | None) -> tuple[DataFrame, Lay
             raise ValueError(f"the DataFrame has {len(others) + 1} columns named {name!r}")
         if pa.types.is_null(kind) and not isinstance(spark_type, NullType):
             raise ValueError(
-                f"column {name!r} is of type {spark_type.simpleString()}, which Arrow cannot hold"
+                f"column {name!r} is of type {spark_type.simpleString()}, which Arrow cannot hold; "
+                "cast it, or leave it out of the columns"
             )
         sources.append(source)
         numeric = spark_type.typeName() in ("byte", "short", "integer", "long", "float", "double")

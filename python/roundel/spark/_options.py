@@ -7,8 +7,8 @@ from typing import IO
 
 from roundel._engine import checks
 from roundel._engine.environment import interface_variables
+from roundel._runtime import settings
 
-_START_SECONDS = 600.0
 _SETTINGS = ("ROUNDEL_", "HOROVOD_")
 
 
@@ -41,13 +41,14 @@ class Options:
                 )
 
     def timeout(self) -> float:
-        variable = "HOROVOD_SPARK_START_TIMEOUT"
-        return checks.resolve_timeout("start_timeout", self.start_timeout, variable, _START_SECONDS)
+        if self.start_timeout is None:
+            return settings.start_timeout("HOROVOD_SPARK_START_TIMEOUT")
+        return checks.check_timeout(self.start_timeout)
 
     def interfaces(self) -> tuple[str, ...]:
         return checks.interface_names(self.nics)
 
     def worker_environment(self) -> dict[str, str]:
         """The driver's Roundel settings always go along, since the executors started without them."""
-        settings = {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)}
-        return {**settings, **(self.env or {}), **interface_variables(self.interfaces())}
+        ours = {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)}
+        return {**ours, **(self.env or {}), **interface_variables(self.interfaces())}

@@ -33,3 +33,9 @@ def test_a_closed_stream_gives_one_warning():
         for _ in range(3):
             output.write(0, "stdout", b"line\n")
     assert len(warned) == 1
+
+
+def test_a_stream_that_cannot_encode_a_character_still_gets_the_line():
+    target = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    Output(1, stdout=target).write(0, "stdout", "loss \N{SNOWMAN} 0.5\n".encode())
+    assert target.buffer.getvalue() == b"[0]<stdout>:loss \\u2603 0.5\n"

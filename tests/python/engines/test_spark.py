@@ -131,7 +131,7 @@ def test_bad_options_are_named(spark):
         roundel.spark.run_on_dataframe(print, [])
     with pytest.raises(ValueError, match="streaming"):
         roundel.run_on_dataframe(print, spark.readStream.format("rate").load())
-    with pytest.raises(NotImplementedError, match="elastic training is not built"):
+    with pytest.raises(NotImplementedError, match="run_elastic belongs to elastic training"):
         roundel.spark.run_elastic(print)
 
 
