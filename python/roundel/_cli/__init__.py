@@ -1,0 +1,1 @@
+"""The `roundel` and `horovodrun` commands."""

@@ -1,0 +1,68 @@
+"""`roundel run`"""
+
+import argparse
+import contextlib
+import signal
+import sys
+from collections.abc import Sequence
+
+from roundel._cli import doctor, settings
+from roundel._cli.flags import make_parser
+from roundel._engine import checks
+from roundel._engine.hosts import place_ranks
+from roundel._engine.output import Output
+from roundel._engine.processes import Placement, ProcessJob
+from roundel._engine.ssh import Ssh
+from roundel._errors import HorovodInternalError, WorkerError
+
+
+def main(program: str, argv: Sequence[str]) -> int:
+    """Return 0 if every rank did, and otherwise the status of the rank that failed first."""
+    parser = make_parser(program)
+    flags = parser.parse_args(argv)
+    if flags.check_build:
+        print(doctor.build_report())
+        return 0
+    command = flags.command[1:] if flags.command[:1] == ["--"] else flags.command
+    if flags.num_proc is None:
+        parser.error("-np, the number of ranks, is required")
+    if not command:
+        parser.error("there is no command to run")
+    try:
+        placement = _placement(flags)
+        timestamps = flags.prefix_output_with_timestamp
+        output = Output(placement.size, timestamps=timestamps, folder=flags.output_filename)
+        job = ProcessJob(placement, output, exit_is_success=True)
+        _interrupt_on_signals()
+        job.run(command)
+    except (ValueError, OSError, HorovodInternalError) as error:
+        parser.error(str(error))
+    except KeyboardInterrupt as interrupt:
+        return 128 + int(interrupt.args[0] if interrupt.args else signal.SIGINT)
+    except WorkerError as error:
+        with contextlib.suppress(OSError):
+            summary = str(error).partition("\n\n")[0]  # the rest is output that has been shown
+            print(f"{program}: {summary}", file=sys.stderr)
+        return job.supervisor.failure.status if job.supervisor.failure else 1
+    return 0
+
+
+def _placement(flags: argparse.Namespace) -> Placement:
+    return Placement(
+        place_ranks(flags.num_proc, flags.hosts, flags.hostfile),
+        Ssh(flags.ssh_port, flags.ssh_identity_file),
+        interfaces=checks.interface_names(",".join(flags.interfaces)),
+        start_timeout=flags.start_timeout,
+        env=settings.variables(flags),
+        verbose=flags.verbose,
+    )
+
+
+def _interrupt_on_signals() -> None:
+    def interrupt(number: int, _: object) -> None:
+        raise KeyboardInterrupt(number)
+
+    signal.signal(signal.SIGINT, interrupt)
+    signal.signal(signal.SIGTERM, interrupt)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, interrupt)

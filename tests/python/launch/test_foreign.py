@@ -1,0 +1,176 @@
+"""init() under other launchers."""
+
+import concurrent.futures
+import os
+import socket
+import stat
+import subprocess
+import sys
+
+import pytest
+
+from roundel import HorovodInternalError
+from roundel._runtime.launchers import detect, foreign, meeting, secret
+from support.launching import SUM_PROGRAM, python
+
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
+MPI_ON_LOOPBACK = ["--mca", "oob_tcp_if_include", "lo", "--mca", "btl", "self"]
+PLAIN = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+SRUN = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_PROCID": "0", "SLURM_NTASKS": "2"}
+OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("ROUNDEL_SECRET", raising=False)
+    return tmp_path
+
+
+@pytest.fixture
+def environment(monkeypatch):
+    def use(variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+
+    return use
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def outputs(*jobs):
+    """Run (command, variables) pairs together, and return the sorted lines of each."""
+
+    def run(job):
+        output = subprocess.check_output(job[0], env=os.environ | job[1], text=True, timeout=120)
+        return sorted(output.splitlines())
+
+    with concurrent.futures.ThreadPoolExecutor(len(jobs)) as pool:
+        return list(pool.map(run, jobs))
+
+
+def test_two_plain_mpirun_jobs_at_once_never_mix(home):
+    jobs = [
+        ([*MPIRUN, *MPI_ON_LOOPBACK, *python(SUM_PROGRAM, value)], {"TMPDIR": str(home / value)})
+        for value in "14"
+    ]
+    for value in "14":
+        (home / value).mkdir()  # Open MPI's own session folders clash when two jobs make them at once
+    assert outputs(*jobs) == [["0/2 2", "1/2 2"], ["0/2 8", "1/2 8"]]
+    assert stat.S_IMODE(os.stat(secret.secret_path()).st_mode) == 0o600
+
+
+def test_torchrun():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
+    on_loopback = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    assert outputs(([*torchrun, *on_loopback, *python(SUM_PROGRAM, "3")], {})) == [["0/2 6", "1/2 6"]]
+
+
+@pytest.mark.parametrize(
+    ("variables", "rank_name", "job_name"),
+    [(PLAIN, "RANK", "MASTER_PORT"), (SRUN | {"SLURM_STEP_NUM_NODES": "1"}, "SLURM_PROCID", "SLURM_STEP_ID")],
+    ids=["plain", "srun"],
+)
+def test_two_jobs_described_by_variables(variables, rank_name, job_name):
+    jobs = [
+        (python(SUM_PROGRAM, str(value)), variables | {rank_name: rank, job_name: job})
+        for value, job in [(1, str(free_port())), (4, str(free_port()))]
+        for rank in "10"
+    ]
+    assert outputs(*jobs) == [["1/2 2"], ["0/2 2"], ["1/2 8"], ["0/2 8"]]
+
+
+@pytest.mark.parametrize(
+    ("variables", "port"),
+    [
+        (PLAIN | {"MASTER_ADDR": "node"}, 29500),
+        (PLAIN | {"MASTER_ADDR": "node", "TORCHELASTIC_RUN_ID": "x", "LOCAL_WORLD_SIZE": "1"}, 29501),
+        (PLAIN | {"MASTER_ADDR": "node", "ROUNDEL_MASTER_PORT": "1234"}, 1234),
+        (SRUN | {"SLURM_STEP_NODELIST": "node,other", "MASTER_PORT": "4000"}, 4000),
+        (OPEN_MPI | {"MASTER_ADDR": "node", "MASTER_PORT": "4000"}, 4000),
+    ],
+)
+def test_where_ranks_on_several_hosts_meet(environment, variables, port):
+    environment(variables)
+    assert meeting.endpoints(foreign.find_place()) == (f"*:{port}", f"node:{port}")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [("a", "a"), ("gpu[07-09,12],cpu3", "gpu07"), ("r[1,3]n[02-04]", "r1n02"), ("a,b[1-2]", "a")],
+)
+def test_slurms_first_node(nodes, first):
+    assert foreign.first_node(nodes) == first
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {},
+        {"RANK": "0", "WORLD_SIZE": "1"},
+        {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"},
+        SRUN | {"SLURM_STEP_ID": "4294967290"},
+    ],
+    ids=["nothing", "one rank", "batch script", "salloc's shell"],
+)
+def test_a_process_on_its_own_has_no_launch_and_makes_no_file(environment, home, variables):
+    environment(variables)
+    assert detect() is None
+    assert not any(home.iterdir())
+
+
+def test_the_innermost_launcher_counts(environment):
+    environment(SRUN | OPEN_MPI)
+    assert foreign.find_place().size == 4
+    environment(PLAIN | {"WORLD_SIZE": "8"})
+    assert foreign.find_place().size == 8
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        (PLAIN | {"RANK": "first"}, "RANK must be a whole number from 0 to 1, but is 'first'"),
+        (PLAIN | {"RANK": "2"}, "RANK must be a whole number from 0 to 1"),
+        (PLAIN | {"WORLD_SIZE": "0"}, "WORLD_SIZE must be"),
+        (PLAIN | {"MASTER_PORT": "99999"}, "MASTER_PORT must be"),
+        (PLAIN | {"MASTER_ADDR": ""}, "MASTER_ADDR must be"),
+        ({"WORLD_SIZE": "2"}, "RANK must be .* but is not set"),
+        (OPEN_MPI, "several hosts, so MASTER_ADDR must name"),
+    ],
+)
+def test_a_bad_variable_is_named(environment, variables, message):
+    environment(variables)
+    with pytest.raises(ValueError, match=message):
+        detect()
+
+
+def test_absent_ranks_and_wrong_secrets_are_named(environment):
+    environment(PLAIN | {"WORLD_SIZE": "3", "MASTER_PORT": str(free_port()), "HOROVOD_START_TIMEOUT": "2"})
+    root = detect()
+    environment({"RANK": "1", "ROUNDEL_SECRET": "another"})
+    stranger = detect()
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        joining = pool.submit(stranger.share_address, "")
+        with pytest.raises(HorovodInternalError, match=r"ranks 1, 2 did not call init\(\) within 2 s"):
+            root.share_address("address")
+        with pytest.raises(HorovodInternalError, match="the same ROUNDEL_SECRET"):
+            joining.result()
+
+
+def test_ranks_that_start_together_agree_on_one_secret(home):
+    with concurrent.futures.ThreadPoolExecutor(16) as pool:
+        found = set(pool.map(lambda _: secret.user_secret(), range(16)))
+    assert [len(value) for value in found] == [64]
+    assert os.listdir(home / ".roundel") == ["secret"]
+
+
+def test_a_secret_that_others_can_read_is_refused(environment):
+    secret.user_secret()
+    os.chmod(secret.secret_path(), 0o644)
+    with pytest.raises(ValueError, match="chmod 600"):
+        secret.user_secret()
+    environment({"ROUNDEL_SECRET": "given"})
+    assert secret.user_secret() == b"given"
