@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+
 from roundel._runtime import session
 from roundel._runtime.calls import Call, Kind, Outcome, adapter_of, run
 from roundel._runtime.ops import Average, Max, Min, Product, Sum

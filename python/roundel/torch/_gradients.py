@@ -4,9 +4,9 @@ import functools
 import weakref
 from collections.abc import Sequence
 
+import torch
 from torch.utils.hooks import RemovableHandle
 
-import torch
 from roundel.torch import _overlap
 from roundel.torch._reducer import Parameters, Reducer
 

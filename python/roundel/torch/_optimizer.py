@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+
 from roundel._runtime.calls import Call, run
 from roundel._runtime.collectives import allreduce
 from roundel._runtime.compression import Compressor

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+
 from roundel._errors import HorovodInternalError
 from roundel._runtime import session
 from roundel._runtime.calls import Call, Kind, Submitted, run

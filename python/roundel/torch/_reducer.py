@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Sequence
 
 import torch
+
 from roundel._errors import HorovodInternalError
 from roundel._runtime.calls import Call, Kind, run
 from roundel._runtime.compression import Compressor, NoneCompressor

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 import torch
+
 from roundel._runtime.calls import Call, Kind, Submitted
 from roundel._runtime.ops import Average
 from roundel._runtime.process_sets import ProcessSet, global_process_set, native_of

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+
 from roundel._runtime import session
 from roundel._runtime.calls import run
 from roundel._runtime.collectives._movements import broadcast_call

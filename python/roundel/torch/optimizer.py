@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+
 from roundel._runtime import session
 from roundel._runtime.calls import Call, Kind
 from roundel._runtime.compression import Compression, Compressor

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch.autograd.function import once_differentiable
 from torch.nn.modules.batchnorm import _BatchNorm
 
-import torch
 from roundel._runtime import session
 from roundel._runtime.collectives import Sum, allgather, allreduce_
 
