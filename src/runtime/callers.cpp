@@ -1,6 +1,7 @@
 #include "runtime/callers.h"
 
 #include <atomic>
+#include <tuple>
 
 #include "net/fd.h"
 #include "roundel/error.h"
@@ -27,6 +28,8 @@ CallScope::CallScope(unsigned forks) {
 }
 
 CallScope::~CallScope() { caller.inside = false; }
+
+void note_caller() { std::ignore = caller.inside; }
 
 unsigned caller_count() { return callers; }
 

@@ -14,7 +14,9 @@ class CallScope {
   CallScope& operator=(const CallScope&) = delete;
 };
 
-/// How many living threads have ever been inside a call.
+/// Counts this thread among the callers, as a CallScope does.
+void note_caller();
+/// How many callers are alive.
 unsigned caller_count();
 
 }  // namespace roundel::runtime

@@ -49,11 +49,14 @@ std::vector<Order> Matchmaker::hear(int rank, Announcement announcement) {
   return orders;
 }
 
+// The negotiation ends even if ranks have joined. They begin another.
 std::vector<Order> Matchmaker::abandon(const std::string& reason) {
-  std::vector<Order> orders;
-  orders.reserve(entries_.size());
-  for (const auto& [key, entry] : entries_) orders.push_back({channel_, Order::kAbandon, {key}, reason});
+  if (entries_.empty()) return {};
+  std::vector<Order> orders{{.channel = channel_, .type = Order::kAbandon, .error = reason}};
+  for (auto& [key, entry] : entries_)
+    std::ranges::move(entry.offers, std::back_inserter(orders.back().abandoned));
   entries_.clear();
+  joined_.clear();
   conclude(orders);
   return orders;
 }

@@ -32,7 +32,7 @@ Options checked(Options options) {
 Node::Node(Options options)
     : context_(std::make_shared<Context>(checked(std::move(options)))),
       mailbox_(std::make_shared<Mailbox>(context_)) {
-  const CallScope scope(context_->forks);
+  note_caller();
   try {
     net::Roster roster = context_->options.size == 1 ? net::Roster(1) : meet();
     for (const net::Seat& seat : roster) hosts_.push_back(seat.host);

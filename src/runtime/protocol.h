@@ -31,7 +31,7 @@ struct Order {
   enum Type : std::uint8_t {
     kRun,       // Run the request. A member that has joined runs a stand-in.
     kDisagree,  // Fail the request.
-    kAbandon,   // Fail the request, which can never match, and count unnamed ones afresh.
+    kAbandon,   // Fail the `abandoned` requests, which can never match, and count unnamed ones afresh.
     kRelease,   // Every member has joined.
   };
 
@@ -44,9 +44,10 @@ struct Order {
   bool all_finished = false;
   /// Whether negotiation ends with this order.
   bool resume = false;
+  std::vector<Offer> abandoned;
 
   void fields(auto& io) {
-    io(channel, type, signature, error, all_present, last_joined, all_finished, resume);
+    io(channel, type, signature, error, all_present, last_joined, all_finished, resume, abandoned);
   }
 };
 

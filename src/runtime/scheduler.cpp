@@ -207,39 +207,59 @@ void Scheduler::run_oldest(Lock& lock) {
 }
 
 void Scheduler::follow(Lock& lock, const Order& order) {
-  const auto find_mine = [&] {
-    return std::ranges::find_if(queue_, [&](const auto& operation) {
-      const Request& request = operation->request;
-      if (request.kind == Kind::kJoin || order.type == Order::kRelease) {
-        return request.kind == Kind::kJoin && order.type == Order::kRelease;
-      }
-      return Key::of(request, operation->number) == order.signature.key;
-    });
-  };
+  switch (order.type) {
+    case Order::kRun:
+      run_ordered(lock, order);
+      break;
+    case Order::kDisagree:
+      finish(find(order.signature.key), std::make_exception_ptr(Disagreement(order.error)));
+      break;
+    case Order::kAbandon:
+      abandon(order);
+      break;
+    case Order::kRelease:
+      const auto join =
+          std::ranges::find(queue_, Kind::kJoin, [](const auto& each) { return each->request.kind; });
+      if (join != queue_.end())
+        (*join)->result = {.last_joined = order.last_joined, .all_finished = order.all_finished};
+      finish(join);
+      break;
+  }
+  if (order.resume) negotiating_ = false;
+}
+
+void Scheduler::run_ordered(Lock& lock, const Order& order) {
   const auto run = [&](Operation& operation) {
     if (!run_round(lock, operation, 0, order.all_present)) throw Error("the ranks lost step with each other");
   };
-
-  auto mine = find_mine();
-  if (order.type == Order::kAbandon) unnamed_ = 0;
-  if (mine == queue_.end()) {
-    if (order.type == Order::kRun) {
-      StandIn stand_in(order.signature);
-      Operation operation{.request = std::move(stand_in.request())};
-      run(operation);
-    }
-  } else if (order.type == Order::kRun) {
+  if (const auto mine = find(order.signature.key); mine != queue_.end()) {
     const auto position = mine - queue_.begin();  // Requests made during the round move the queue.
     run(**mine);
-    finish(queue_.begin() + position);
-  } else if (order.type == Order::kRelease) {
-    (*mine)->result = {.last_joined = order.last_joined, .all_finished = order.all_finished};
-    finish(mine);
-  } else {
-    finish(mine, order.type == Order::kDisagree ? std::make_exception_ptr(Disagreement(order.error))
-                                                : std::make_exception_ptr(Error(order.error)));
+    return finish(queue_.begin() + position);
   }
-  if (order.resume) negotiating_ = false;
+  StandIn stand_in(order.signature);
+  Operation operation{.request = std::move(stand_in.request())};
+  run(operation);
+}
+
+void Scheduler::abandon(const Order& order) {
+  for (const Offer& offer : order.abandoned) {
+    if (offer.rank == ranks_[index_])
+      finish(find(offer.signature.key), std::make_exception_ptr(Error(order.error)));
+  }
+  // Some may have been made since the deadlock, by a thread that another set's order freed.
+  unnamed_ = 0;
+  for (const auto& operation : queue_) {
+    if (operation->number != 0) operation->number = ++unnamed_;
+  }
+}
+
+Scheduler::Queue::iterator Scheduler::find(const Key& key) {
+  return std::ranges::find_if(queue_, [&](const auto& operation) {
+    const Request& request = operation->request;
+    return request.name == key.name &&
+           (key.name.empty() ? operation->number == key.number : request.kind == key.kind);
+  });
 }
 
 bool Scheduler::run_round(Lock& lock, Operation& operation, std::uint64_t digest, bool all_present) {
@@ -273,6 +293,7 @@ void Scheduler::announce(const Queue::const_iterator& first) {
 }
 
 void Scheduler::finish(const Queue::iterator& position, std::exception_ptr error) {
+  if (position == queue_.end()) return;  // A member that has joined has no such request.
   (*position)->error = std::move(error);
   (*position)->done = true;
   queue_.erase(position);

@@ -69,6 +69,9 @@ class Scheduler {
   void drive(Lock& lock, bool background);
   void run_oldest(Lock& lock);
   void follow(Lock& lock, const Order& order);
+  void run_ordered(Lock& lock, const Order& order);
+  void abandon(const Order& order);
+  Queue::iterator find(const Key& key);
   bool run_round(Lock& lock, Operation& operation, std::uint64_t digest, bool all_present);
   void announce(const Queue::const_iterator& first);
   void finish(const Queue::iterator& position, std::exception_ptr error = nullptr);

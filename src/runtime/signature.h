@@ -57,8 +57,10 @@ std::string_view name_of(ReduceOp op);
 std::string label_of(Kind kind, std::string_view name);
 
 struct Offer {
-  int rank;
+  int rank = 0;
   Signature signature;
+
+  void fields(auto& io) { io(rank, signature); }
 };
 
 /// Says what the ranks disagree on and gives each rank's value, or is empty if they agree. Ranks ascend.

@@ -125,11 +125,10 @@ class HostTransfer(Transfer):
 
 class _Adapters(dict[type, Adapter]):
     def __missing__(self, kind: type) -> Adapter:
-        if "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor):
+        torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+        if torch and issubclass(kind, torch.Tensor):
             module = "roundel.torch._adapter"
-        elif "numpy" in sys.modules and issubclass(
-            kind, (sys.modules["numpy"].ndarray, sys.modules["numpy"].generic)
-        ):
+        elif numpy and issubclass(kind, numpy.ndarray | numpy.generic):
             module = "roundel._runtime.arrays"
         else:
             raise TypeError(f"a collective takes torch tensors or NumPy arrays, not {kind.__name__}")

@@ -105,8 +105,10 @@ def _outline(optimizer: torch.optim.Optimizer, params: list[torch.Tensor]) -> tu
 
 
 def _adopt(mine: Any, roots: Any) -> Any:
-    both_tensors = isinstance(mine, torch.Tensor) and isinstance(roots, torch.Tensor)
-    return mine.detach().copy_(roots) if both_tensors and mine.shape == roots.shape else roots
+    if isinstance(mine, torch.Tensor) and isinstance(roots, torch.Tensor) and mine.shape == roots.shape:
+        mine.detach().copy_(roots)
+        return mine
+    return roots
 
 
 def _make_room(optimizer: torch.optim.Optimizer, param: torch.Tensor, outline: dict[str, Any]) -> None:
