@@ -4,14 +4,14 @@ import concurrent.futures
 import os
 import socket
 import stat
-import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 from roundel import HorovodInternalError
 from roundel._runtime.launchers import detect, foreign, meeting, secret
-from support.launching import SUM_PROGRAM, python
+from support.launching import SUM_PROGRAM, free_port, outputs, python
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
 MPI_ON_LOOPBACK = ["--mca", "oob_tcp_if_include", "lo", "--mca", "btl", "self"]
@@ -34,22 +34,6 @@ def environment(monkeypatch):
             monkeypatch.setenv(name, value)
 
     return use
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def outputs(*jobs):
-    """Run (command, variables) pairs together, and return the sorted lines of each."""
-
-    def run(job):
-        output = subprocess.check_output(job[0], env=os.environ | job[1], text=True, timeout=120)
-        return sorted(output.splitlines())
-
-    with concurrent.futures.ThreadPoolExecutor(len(jobs)) as pool:
-        return list(pool.map(run, jobs))
 
 
 def test_two_plain_mpirun_jobs_at_once_never_mix(home):
@@ -95,7 +79,19 @@ def test_two_jobs_described_by_variables(variables, rank_name, job_name):
 )
 def test_where_ranks_on_several_hosts_meet(environment, variables, port):
     environment(variables)
-    assert meeting.endpoints(foreign.find_place()) == (f"*:{port}", f"node:{port}")
+    listen_at, dial_at = meeting.endpoints(foreign.find_place())
+    assert listen_at in (f"[::]:{port}", f"0.0.0.0:{port}")
+    assert dial_at == f"node:{port}"
+
+
+def test_a_name_that_does_not_resolve_yet_is_waited_for(monkeypatch):
+    unknown = socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+    lookup = mock.Mock(side_effect=[unknown, [], unknown])
+    monkeypatch.setattr(socket, "getaddrinfo", lookup)
+    with pytest.warns(RuntimeWarning, match="'node'.*trying for 60 s"):
+        meeting.await_name("node", 60)
+    with pytest.raises(HorovodInternalError, match=r"'node' \(MASTER_ADDR\) cannot be resolved"):
+        meeting.await_name("node", -1)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +150,9 @@ def test_absent_ranks_and_wrong_secrets_are_named(environment):
     stranger = detect()
     with concurrent.futures.ThreadPoolExecutor() as pool:
         joining = pool.submit(stranger.share_address, "")
-        with pytest.raises(HorovodInternalError, match=r"ranks 1, 2 did not call init\(\) within 2 s"):
+        with pytest.raises(
+            HorovodInternalError, match=r"ranks 1, 2 did not call init\(\) within 2 s.*loopback"
+        ):
             root.share_address("address")
         with pytest.raises(HorovodInternalError, match="the same ROUNDEL_SECRET"):
             joining.result()

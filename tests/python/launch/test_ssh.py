@@ -1,10 +1,8 @@
 """Remote ranks, through a real sshd on loopback."""
 
 import os
-import shutil
 import socket
 import subprocess
-import types
 
 import psutil
 import pytest
@@ -17,54 +15,26 @@ from support.launching import (
     SHOW_ARGUMENTS,
     SHOW_ENVIRONMENT,
     SUM_PROGRAM,
+    free_port,
     printed,
     python,
     roundel_run,
 )
-from support.watching import announced, wait_for_end, wait_until
+from support.sshd import running_sshd
+from support.watching import announced, wait_for_end
 
 REMOTE = "127.0.0.2"  # loopback, yet none of this machine's own names, so it is reached by ssh
 
 
 @pytest.fixture(scope="module")
 def sshd(tmp_path_factory):
-    program = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
-    assert program, "these tests need sshd (Debian's openssh-server)"
-    folder = tmp_path_factory.mktemp("sshd")
-    for key in ("host_key", "user key", "other_key"):
-        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
-    with socket.create_server((REMOTE, 0)) as probe:
-        port = probe.getsockname()[1]
-    (folder / "sshd_config").write_text(f"""
-        ListenAddress {REMOTE}:{port}
-        HostKey {folder}/host_key
-        PidFile {folder}/pid
-        AuthorizedKeysFile "{folder}/user key.pub"
-        StrictModes no
-        PasswordAuthentication no
-        KbdInteractiveAuthentication no
-        ForceCommand printf 'Welcome, says a login script'; eval "$SSH_ORIGINAL_COMMAND"
-    """)
-    # ssh finds its files by the password database, not by HOME, so this keeps it away from the user's own.
-    (folder / "ssh_config").write_text(f"UserKnownHostsFile {folder}/known_hosts\nIdentitiesOnly yes\n")
-    (folder / "ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {folder}/ssh_config "$@"\n')
-    (folder / "ssh").chmod(0o700)
-    if os.getuid() == 0:
-        os.makedirs("/run/sshd", exist_ok=True)  # normally made by the service's start-up script
-    with subprocess.Popen([program, "-D", "-f", folder / "sshd_config", "-E", folder / "log"]) as server:
-        try:
-            wait_until(lambda: (folder / "pid").exists() or server.poll() is not None)
-            assert server.poll() is None, (folder / "log").read_text()
-            yield types.SimpleNamespace(
-                port=port, folder=folder, flags=["-p", port, "-i", folder / "user key"]
-            )
-        finally:
-            server.terminate()
+    with running_sshd(tmp_path_factory.mktemp("sshd"), REMOTE, free_port(REMOTE)) as server:
+        yield server
 
 
 @pytest.fixture(autouse=True)
 def own_ssh_files(sshd, monkeypatch):
-    monkeypatch.setenv("PATH", f"{sshd.folder}:{os.environ['PATH']}")
+    monkeypatch.setenv("PATH", sshd.path)
 
 
 def test_local_and_remote_ranks_form_one_job(sshd):

@@ -1,7 +1,10 @@
 """Running `roundel run` as a user does, and a program for it to run."""
 
+import concurrent.futures
 import json
+import os
 import re
+import socket
 import subprocess
 import sys
 import textwrap
@@ -29,6 +32,22 @@ def python(program, *args):
 def roundel_run(*args, **options):
     command = [*ROUNDEL, "run", *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+def free_port(address="127.0.0.1"):
+    with socket.create_server((address, 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def outputs(*jobs):
+    """Run (command, variables) pairs together, and return the sorted lines of each."""
+
+    def run(job):
+        output = subprocess.check_output(job[0], env=os.environ | job[1], text=True, timeout=120)
+        return sorted(output.splitlines())
+
+    with concurrent.futures.ThreadPoolExecutor(len(jobs)) as pool:
+        return list(pool.map(run, jobs))
 
 
 def printed(done):

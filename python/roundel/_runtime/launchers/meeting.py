@@ -4,9 +4,13 @@ import contextlib
 import functools
 import hmac
 import ipaddress
+import itertools
 import os
+import socket
 import sys
 import threading
+import time
+import warnings
 
 from roundel import _core
 from roundel._channel import Channel, Message
@@ -19,13 +23,16 @@ from roundel._runtime.launchers.variables import first_set, integer
 from roundel._runtime.settings import start_timeout
 
 _DERIVED_PORTS = range(20000, 29000)  # below the ports that the kernel hands out, and torch's default
+_LOOKUP_PAUSE_SECONDS = 0.5
+_LOOPBACK_HINT = "; rank 0's MASTER_ADDR is on loopback, so ranks on other hosts cannot join"
 
 
 def launch_at(place: Place) -> Launch:
     listen_at, dial_at = endpoints(place)
     secret = hmac.digest(user_secret(), place.identity, "sha256")
     if place.rank == 0:
-        share = functools.partial(_tell, listen_at, secret, place.size)
+        hint = _LOOPBACK_HINT if listen_at.startswith("@") and not place.one_host else ""
+        share = functools.partial(_tell, listen_at, secret, place.size, hint)
     else:
         share = functools.partial(_ask, dial_at, secret, place.rank)
     return Launch(place.rank, place.size, secret, share, one_host=listen_at.startswith("@"))
@@ -33,7 +40,7 @@ def launch_at(place: Place) -> Launch:
 
 def endpoints(place: Place) -> tuple[str, str]:
     """Return where rank 0 listens, and where the others connect."""
-    host = os.environ.get("MASTER_ADDR") or place.first_host
+    host = os.environ.get("MASTER_ADDR", "").strip("[] ") or place.first_host
     if place.one_host or (host is not None and _is_loopback(host)):
         # A Unix socket's name has room for the job's identity, and takes no port from anyone.
         name = f"@roundel-{os.getuid()}-{place.identity.hex()[:32]}"
@@ -45,7 +52,8 @@ def endpoints(place: Place) -> tuple[str, str]:
         )
     # Rank 0 may not own that address: it can be a service's, or resolve to loopback there.
     port = _port(place)
-    return f"*:{port}", f"[{host}]:{port}" if ":" in host and not host.startswith("[") else f"{host}:{port}"
+    everywhere = "[::]" if socket.has_dualstack_ipv6() else "0.0.0.0"
+    return f"{everywhere}:{port}", f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _is_loopback(host: str) -> bool:
@@ -67,7 +75,7 @@ def _port(place: Place) -> int:
     return port
 
 
-def _tell(endpoint: str, secret: bytes, size: int, address: str) -> str:
+def _tell(endpoint: str, secret: bytes, size: int, hint: str, address: str) -> str:
     timeout = start_timeout()
     try:
         gate = _core.Gate(secret, False, endpoint=endpoint)
@@ -86,7 +94,8 @@ def _tell(endpoint: str, secret: bytes, size: int, address: str) -> str:
         timer.start()
         while missing and answer.kind == "address":
             if (fd := gate.accept()) is None:
-                answer = Message("refusal", reason=absence(sorted(missing), timeout), rank=min(missing))
+                reason = absence(sorted(missing), timeout) + hint
+                answer = Message("refusal", reason=reason, rank=min(missing))
                 break
             channels.append(Channel(fd))
             stack.callback(channels[-1].close)
@@ -104,8 +113,26 @@ def _tell(endpoint: str, secret: bytes, size: int, address: str) -> str:
     return address
 
 
+def await_name(host: str, timeout: float) -> None:
+    """Kubernetes publishes rank 0's name only once its pod is up, which may be after this one."""
+    deadline = time.monotonic() + timeout
+    for attempt in itertools.count():
+        try:
+            socket.getaddrinfo(os.fsencode(host), None)
+            return
+        except socket.gaierror as error:
+            problem = f"rank 0's host {host!r} (MASTER_ADDR) cannot be resolved: {error.strerror}"
+        if time.monotonic() > deadline:
+            raise HorovodInternalError(problem)
+        if attempt == 0:
+            warnings.warn(f"{problem}; trying for {timeout:g} s", RuntimeWarning, stacklevel=1)
+        time.sleep(_LOOKUP_PAUSE_SECONDS)
+
+
 def _ask(endpoint: str, secret: bytes, rank: int, address: str) -> str:
     timeout = start_timeout()
+    if not endpoint.startswith("@"):
+        await_name(endpoint.rpartition(":")[0].strip("[]"), timeout)
     try:
         shared = ask_board(endpoint, secret, rank, address, timeout, timeout)
     except HorovodInternalError as error:
