@@ -1,0 +1,106 @@
+#include "net/gate.h"
+
+#include <gmock/gmock.h>
+
+#include <future>
+
+#include "net/dial.h"
+#include "net/socket.h"
+#include "roundel/error.h"
+
+namespace roundel::net {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+constexpr Seconds kPatience{20};
+
+class GateTest : public testing::Test {
+ protected:
+  ~GateTest() override { gate.close(); }
+
+  Fd connect() const {
+    return connect_to(resolve(gate.address().substr(gate.address().find('/') + 1)).front());
+  }
+
+  // Returns false if the other end closes first.
+  static bool read(const Fd& socket, Bytes into) {
+    while (!into.empty()) {
+      EXPECT_TRUE(wait_readable(socket.get(), after(kPatience), {}));
+      const auto size = receive_some(socket, into);
+      if (!size) return false;
+      into = into.subspan(*size);
+    }
+    return true;
+  }
+
+  // Makes a call by hand, and waits for the gate's reply.
+  void answer(const std::function<Answer(const Greeting&)>& answer_to) const {
+    const Fd socket = connect();
+    Greeting greeting;
+    Proof proof{};
+    EXPECT_TRUE(read(socket, writable_bytes_of(greeting)));
+    send_some(socket, bytes_of(answer_to(greeting)));
+    read(socket, writable_bytes_of(proof));
+  }
+
+  void expect_first_arrival_is_a_good_caller() {
+    const Fd mine = dial({gate.address(), "secret", {7, 3}, kPatience});
+    const std::optional<Arrival> arrival = accepted.get();
+    ASSERT_TRUE(arrival);
+    EXPECT_EQ(arrival->purpose, (Purpose{7, 3}));
+    send_some(mine, bytes_of('x'));
+    char received = 0;
+    EXPECT_TRUE(read(arrival->socket, writable_bytes_of(received)));
+    EXPECT_EQ(received, 'x');
+  }
+
+  Gate gate{{.secret = "secret"}};
+  std::future<std::optional<Arrival>> accepted =
+      std::async(std::launch::async, [this] { return gate.accept(); });
+};
+
+TEST_F(GateTest, ListensOnLoopbackByDefault) { EXPECT_THAT(gate.address(), HasSubstr("/127.0.0.1:")); }
+
+TEST_F(GateTest, AWrongSecretIsNamedAndNotAdmitted) {
+  EXPECT_THAT([&] { dial({gate.address(), "other", {}, kPatience}); },
+              ThrowsMessage<Error>(HasSubstr("another secret")));
+  expect_first_arrival_is_a_good_caller();
+}
+
+TEST_F(GateTest, SilentCallersDelayNobody) {
+  std::vector<Fd> silent(20);
+  for (Fd& socket : silent) socket = connect();
+  expect_first_arrival_is_a_good_caller();
+}
+
+TEST_F(GateTest, AnAnswerHoldsOnlyForItsOwnGreetingAndPurpose) {
+  Answer earlier;
+  answer([&](const Greeting& greeting) {
+    earlier = make_answer("secret", greeting, {1, 1});
+    Answer altered = earlier;
+    altered.purpose.caller = 2;
+    return altered;
+  });
+  answer([&](const Greeting& /*greeting*/) { return earlier; });
+  answer([](const Greeting& /*greeting*/) { return Answer{}; });
+  expect_first_arrival_is_a_good_caller();
+}
+
+TEST_F(GateTest, ClosingEndsAcceptAndRefusesCalls) {
+  gate.close();
+  EXPECT_FALSE(accepted.get());
+  EXPECT_THROW(dial({gate.address(), "secret", {}, kPatience, /*persist=*/false}), Error);
+}
+
+TEST(Endpoint, ReadsAndWritesEachForm) {
+  for (const char* text : {"127.0.0.1:80", "[::1]:65535", "@name"})
+    EXPECT_EQ(resolve(text).front().text(), text);
+  for (const char* text : {"127.0.0.1", "127.0.0.1:x", "127.0.0.1:65536"}) {
+    EXPECT_THROW(resolve(text), std::invalid_argument) << text;
+  }
+}
+
+}  // namespace
+}  // namespace roundel::net
