@@ -42,11 +42,11 @@ test-cpp: build/cpp/build.ninja
 	build/cpp/tests/cpp/roundel_tests --gtest_brief=1
 
 test: build test-cpp
-	@scripts/require java sshd mpirun
+	@scripts/require java sshd mpirun namespaces
 	$(BIN)/python -m pytest -m "not exhaustive"
 
 test-all: build test-cpp
-	@scripts/require java sshd mpirun
+	@scripts/require java sshd mpirun namespaces
 	$(BIN)/python -m pytest
 
 bench: build
