@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 CXX_FILES = $(shell find $(wildcard include src tests benchmarks examples) -name "*.cpp" -o -name "*.h")
 CCACHE := $(shell command -v ccache)
 
-.PHONY: build demo test test-all test-cpp bench lint format clean
+.PHONY: build demo test test-all test-cpp check-packages bench lint format clean
 
 $(VENV)/.requirements: requirements-dev.txt
 	@PYTHON=$(PYTHON) scripts/require python compiler openssl
@@ -48,6 +48,10 @@ test: build test-cpp
 test-all: build test-cpp
 	@scripts/require java sshd mpirun namespaces
 	$(BIN)/python -m pytest
+
+check-packages: $(VENV)/.requirements
+	scripts/check-install
+	scripts/check-cpp-package
 
 bench: build
 	$(BIN)/python benchmarks/run.py

@@ -8,12 +8,22 @@ import torch.distributed as dist
 import roundel.torch as hvd
 from contest import RANKS, micros, on_ranks, print_table, race
 
-SIZES = {"4 B": 4, "4 KiB": 4 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20, "64 MiB": 64 << 20}
+SIZES = {
+    "4 B": 4,
+    "4 KiB": 4 << 10,
+    "64 KiB": 64 << 10,
+    "1 MiB": 1 << 20,
+    "16 MiB": 16 << 20,
+    "64 MiB": 64 << 20,
+}
 
 
 def measure(size: int, turns: int) -> dict[str, float]:
     tensor = torch.empty(size // 4)
-    contenders = {"Roundel": lambda: hvd.allreduce_(tensor, op=hvd.Sum), "Gloo": lambda: dist.all_reduce(tensor)}
+    contenders = {
+        "Roundel": lambda: hvd.allreduce_(tensor, op=hvd.Sum),
+        "Gloo": lambda: dist.all_reduce(tensor),
+    }
     pattern = torch.arange(len(tensor)) % 1000.0
     for name, work in contenders.items():
         tensor.copy_(pattern * (hvd.rank() + 1))
@@ -34,7 +44,12 @@ def main() -> None:
     print_table(
         ["Size", "Roundel, µs", "Gloo, µs", "Speed-up"],
         (
-            [label, micros(times["Roundel"]), micros(times["Gloo"]), f"{times['Gloo'] / times['Roundel']:.1f}x"]
+            [
+                label,
+                micros(times["Roundel"]),
+                micros(times["Gloo"]),
+                f"{times['Gloo'] / times['Roundel']:.1f}x",
+            ]
             for label, times in results.items()
         ),
     )

@@ -20,10 +20,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import roundel.torch as hvd
 import torch
 
 import roundel
+import roundel.torch as hvd
 
 NAMES = [f"c{i}" for i in range(22)]
 ROW_BYTES = 4 * len(NAMES)

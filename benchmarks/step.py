@@ -30,7 +30,9 @@ def mnist() -> nn.Module:
 
 
 def wide() -> nn.Module:
-    return nn.Sequential(nn.Linear(1024, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 1))
+    return nn.Sequential(
+        nn.Linear(1024, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 1)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +91,9 @@ def measure(workload: Workload, groups: dict[str, dist.ProcessGroup], turns: int
     for name, found in gradients.items():
         torch.testing.assert_close(found, expected, msg=f"{name} gave wrong gradients")
     times = race(trainers, turns, turn_seconds=0.25)
-    return times | {backend: min(times[f"{backend} {i}"] for i in range(len(DDP_SETTINGS))) for backend in groups}
+    return times | {
+        backend: min(times[f"{backend} {i}"] for i in range(len(DDP_SETTINGS))) for backend in groups
+    }
 
 
 def measure_all(names: list[str], turns: int) -> dict[str, dict[str, float]]:

@@ -5,7 +5,7 @@ import copyreg
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -15,10 +15,8 @@ from roundel._runtime.compression import Compressor
 from roundel.torch._devices import by_device
 from roundel.torch._gradients import Gradients
 
-_Base = torch.optim.Optimizer if TYPE_CHECKING else object
 
-
-class Distributed(_Base):
+class Distributed(torch.optim.Optimizer):
     """Comes before the optimizer's own class. Without `_gradients` it reduces nothing."""
 
     _original: torch.optim.Optimizer
@@ -46,7 +44,7 @@ class Distributed(_Base):
                 gradients.reduce()
         return (
             super().step(**kwargs) if closure is None and not args else super().step(closure, *args, **kwargs)
-        )  # type: ignore[arg-type]
+        )
 
     step.hooked = True  # type: ignore[attr-defined]  # or torch would run the step hooks twice
 

@@ -81,10 +81,11 @@ def DistributedOptimizer(
     return wrapped
 
 
-def _wrap(optimizer: torch.optim.Optimizer, mixin: type[Distributed]) -> Distributed:
-    wrapped: Distributed = object.__new__(_subclass(type(optimizer), mixin))
+def _wrap(optimizer: torch.optim.Optimizer, mixin: type) -> Distributed:
+    base: type = type(optimizer)
+    wrapped: Distributed = object.__new__(_subclass(base, mixin))
     # A scheduler puts a `step` on the instance, which is bound to the original.
-    vars(wrapped).update({key: value for key, value in vars(optimizer).items() if key != "step"})
+    wrapped.__dict__.update({key: value for key, value in vars(optimizer).items() if key != "step"})
     wrapped._original = optimizer
     return wrapped
 

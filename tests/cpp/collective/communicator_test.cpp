@@ -8,8 +8,8 @@
 #include <deque>
 #include <mutex>
 
-#include "collective/element.h"
 #include "base/text.h"
+#include "collective/element.h"
 #include "ranks.h"
 
 namespace roundel::collective {

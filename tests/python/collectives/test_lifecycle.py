@@ -24,7 +24,7 @@ import sys
 sys.modules["torch"] = None
 import numpy as np, roundel.numpy as hvd
 hvd.init()
-print(hvd.rank(), hvd.size(), hvd.allreduce(np.arange(3.0), op=hvd.Sum), hvd.allgather_object("a"), hvd.join())
+print(hvd.rank(), hvd.size(), hvd.allreduce(np.arange(3.0)), hvd.allgather_object("a"), hvd.join())
 """
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert output == "0 1 [0. 1. 2.] ['a'] 0\n"

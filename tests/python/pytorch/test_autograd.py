@@ -8,7 +8,7 @@ from support.ranks import on_ranks
 
 
 def check(rank, inputs, distributed, reference, scale=1.0):
-    """`reference` maps all ranks' inputs to all ranks' outputs. `scale` is Horovod's, against the true gradient."""
+    """`reference` maps all ranks' inputs to their outputs. The true gradient is multiplied by `scale`."""
     inputs = [each.clone().requires_grad_() for each in inputs]
     outputs = reference(inputs)
     weights = [torch.randn_like(output) for output in outputs]

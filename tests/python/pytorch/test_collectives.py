@@ -63,10 +63,11 @@ def test_every_form_gives_the_same_result_in_every_dtype(rank, size):
 def test_the_constants_and_the_order_of_arguments_are_horovods():
     assert [hvd.Average, hvd.Sum, hvd.Adasum, hvd.Min, hvd.Max, hvd.Product] == list(range(6))
     scale = "prescale_factor postscale_factor"
+    reduce = f"average name op {scale} process_set"
     for names, arguments in {
         "allreduce grouped_allreduce": f"average name compression op {scale} process_set",
-        "allreduce_ allreduce_async allreduce_async_": f"average name op {scale} process_set",
-        "grouped_allreduce_ grouped_allreduce_async grouped_allreduce_async_": f"average name op {scale} process_set",
+        "allreduce_ allreduce_async allreduce_async_": reduce,
+        "grouped_allreduce_ grouped_allreduce_async grouped_allreduce_async_": reduce,
         "allgather allgather_async grouped_allgather grouped_allgather_async": "name process_set",
         "broadcast broadcast_ broadcast_async broadcast_async_": "root_rank name process_set",
         "alltoall alltoall_async": "splits name process_set",
