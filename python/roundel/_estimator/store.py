@@ -1,14 +1,22 @@
 """Where checkpoints are kept. `roundel.spark.common.store` is the public name of this module."""
 
 import contextlib
+import functools
 import os
 import posixpath
+import tempfile
 import uuid
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 import fsspec
+import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
+
+if TYPE_CHECKING:
+    from pyarrow.parquet import ParquetDataset
 
 _PUBLIC_MODULE = "roundel.spark.common.store"
 _DBFS_PREFIXES = ("/dbfs/", "dbfs:/", "file:/dbfs/", "file:///dbfs/")
@@ -86,11 +94,11 @@ class FilesystemStore(Store):
         return str(self.fs._strip_protocol(os.fspath(path)))
 
     def get_train_data_path(self, idx: int | None = None) -> str:
-        """Return the path that Horovod gives to training data. `fit` does not write there."""
+        """Return where `fit_on_parquet` reads training data. `fit` does not write there."""
         return _indexed(self._train_path, idx)
 
     def get_val_data_path(self, idx: int | None = None) -> str:
-        """Return the path that Horovod gives to validation data. `fit` does not write there."""
+        """Return where `fit_on_parquet` reads validation data. `fit` does not write there."""
         return _indexed(self._val_path, idx)
 
     def get_test_data_path(self, idx: int | None = None) -> str:
@@ -141,6 +149,52 @@ class FilesystemStore(Store):
     def write_text(self, path: PathLike, text: str) -> None:
         """Write `text` to a file as UTF-8, atomically, making its folder if need be."""
         self._write(path, text.encode())
+
+    def is_parquet_dataset(self, path: PathLike) -> bool:
+        """Return whether `path` is a Parquet file, or a folder of one or more."""
+        try:
+            return bool(self._open_parquet(path).files)
+        except (FileNotFoundError, pa.ArrowInvalid):
+            return False
+
+    def get_parquet_dataset(self, path: PathLike) -> "ParquetDataset":
+        """Return pyarrow's view of the Parquet files at `path`."""
+        from pyarrow.parquet import ParquetDataset
+
+        return ParquetDataset(self.get_localized_path(path), filesystem=self.fs)
+
+    def sync_fn(self, run_id: str) -> Callable[[PathLike], None]:
+        """Return a function that copies the contents of a local folder into a run's."""
+        return functools.partial(self._copy_in, self.get_run_path(run_id))
+
+    def to_remote(self, run_id: str, dataset_idx: int | None) -> SimpleNamespace:
+        """Return a run's paths and its `sync` function, as an object that can be sent to workers."""
+        return SimpleNamespace(
+            train_data_path=self.get_train_data_path(dataset_idx),
+            val_data_path=self.get_val_data_path(dataset_idx),
+            test_data_path=self.get_test_data_path(dataset_idx),
+            saving_runs=self.saving_runs(),
+            runs_path=self.get_runs_path(),
+            run_path=self.get_run_path(run_id),
+            checkpoint_path=self.get_checkpoint_path(run_id),
+            logs_path=self.get_logs_path(run_id),
+            checkpoint_filename=self.get_checkpoint_filename(),
+            logs_subdir=self.get_logs_subdir(),
+            get_local_output_dir=tempfile.TemporaryDirectory,
+            sync=self.sync_fn(run_id),
+        )
+
+    def _open_parquet(self, path: PathLike) -> Any:
+        from pyarrow.dataset import dataset
+
+        return dataset(self.get_localized_path(path), filesystem=self.fs, partitioning="hive")
+
+    def _copy_in(self, target: str, folder: PathLike) -> None:
+        if not os.path.isdir(folder):
+            raise NotADirectoryError(f"{os.fspath(folder)} is not a folder")
+        for file in Path(folder).rglob("*"):
+            if file.is_file():
+                self._write(posixpath.join(target, file.relative_to(folder).as_posix()), file.read_bytes())
 
     def _write(self, path: PathLike, data: bytes) -> None:
         """Replace a file, so that a reader sees all of the old contents or all of the new."""
