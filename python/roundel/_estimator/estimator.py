@@ -1,0 +1,195 @@
+"""The fit procedure on the driver, and the parameters that all estimators share."""
+
+import dataclasses
+import functools
+import secrets
+import time
+import uuid
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+
+from roundel._data.schema import choose
+from roundel._engine.api import run_job, schema_of
+from roundel._estimator import checks, parquet
+from roundel._estimator.checkpoint import CheckpointFile, Position, as_store
+from roundel._estimator.frames import open_frame
+from roundel._estimator.model import Model
+from roundel._estimator.outputs import describe_outputs
+from roundel._estimator.params import Parameterized, parameter, replaced, without_effect
+from roundel._estimator.procedure import Outcome, Plan, Trainer, fit_on_worker
+from roundel._estimator.receiver import Receiver
+from roundel._estimator.tensors import TensorSpec, check_schema, columns_of, feature_specs, label_specs
+
+TrainerT = TypeVar("TrainerT", bound=Trainer)
+ModelT = TypeVar("ModelT", bound=Model)
+
+_SEEDS = 2**63
+_Shapes = Sequence[Sequence[int]]
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class Estimator(Parameterized, ABC, Generic[TrainerT, ModelT]):
+    """A framework's estimator adds its own parameters, makes the trainer, and wraps the result."""
+
+    _run_prefix: ClassVar[str]
+
+    num_proc: int | None = parameter("the number of workers; by default the engine's choice")
+    backend: Any = parameter("a SparkBackend, in place of num_proc")
+    store: Any = parameter("a Store or a path, where a checkpoint is kept after each epoch")
+    run_id: str | None = parameter("the run's name in the store; a run that has a checkpoint is resumed")
+    feature_cols: Sequence[str] | None = parameter("the columns passed to the model, in order")
+    input_shapes: _Shapes | None = parameter("the shape of each feature, with -1 for the batch")
+    input_dtypes: Sequence[Any] | None = parameter("the dtype of each feature; float32 by default")
+    label_cols: Sequence[str] | None = parameter("the columns paired with the model's outputs, in order")
+    label_shapes: _Shapes | None = parameter("the shape of each label; by default its output's")
+    sample_weight_col: str | None = parameter("a column by which each row's loss is multiplied")
+    validation: float | str | None = parameter("the share of rows held out, or a column that marks them")
+    batch_size: int = parameter("the rows in each worker's training batch", 32)
+    val_batch_size: int | None = parameter("the rows in a validation batch; by default batch_size")
+    epochs: int = parameter("the number of passes over the training rows", 1)
+    shuffle: bool = parameter("whether each epoch takes the training rows in a new order", True)
+    random_seed: int | None = parameter("the seed of the split, the order and the framework; else drawn")
+    scale_lr: bool = parameter("whether the learning rate is multiplied by the number of workers", True)
+    verbose: int = parameter("0 hides the progress bar and each epoch's line", 1)
+    train_steps_per_epoch: int | None = parameter("the batches in an epoch; by default one pass")
+    validation_steps_per_epoch: int | None = parameter("the batches in a validation; by default one pass")
+    transformation_fn: Any = parameter("a function from a row's dict to a new one, for fit only")
+
+    data_module: Any = replaced("pass the DataFrame to fit, or write the loop with run_on_dataframe")
+
+    shuffle_buffer_size: int | None = without_effect(accessor="ShufflingBufferSize")
+    partitions_per_process: int = without_effect(10)
+    train_reader_num_workers: int = without_effect(2, accessor="TrainReaderNumWorker")
+    val_reader_num_workers: int = without_effect(2, accessor="ValReaderNumWorker")
+    reader_pool_type: str = without_effect("thread")
+    inmemory_cache_all: bool = without_effect(False, accessor="InMemoryCacheAll")
+    mp_start_method: str | None = without_effect()
+    compress_sparse_cols: bool = without_effect(False)
+
+    @abstractmethod
+    def _make_trainer(self, plan: Plan) -> TrainerT:
+        """Check the framework's own parameters, and return a trainer that refers to them."""
+
+    @abstractmethod
+    def _make_model(self, trainer: TrainerT, **shared: Any) -> ModelT:
+        """Return the fitted model, given the parameters that all models share."""
+
+    def fit(self, df: Any) -> ModelT:
+        """Train on `df`, which is any frame that `run_on_dataframe` takes, and return the fitted model.
+
+        Bad parameters and bad data raise `ValueError`; a failure on a worker raises `WorkerError`.
+        The model and the optimizer that the estimator was given are not changed.
+        """
+        run_id = self.run_id
+        if run_id is None:
+            run_id = f"{self._run_prefix}_{int(time.time())}_{uuid.uuid4().hex[:8]}"
+        plan = self._plan(run_id)
+        df = open_frame(df)
+        schema = schema_of(df)
+        check_schema(schema, plan.tensors, transformed=plan.transformation is not None)
+        columns = columns_of(plan.tensors, schema)
+        if isinstance(plan.validation, str):
+            columns = choose([*columns, plan.validation], schema)
+        trainer = self._make_trainer(plan)
+        fitted = trainer.copy()
+        plan = _resume(plan, fitted)
+
+        with Receiver(plan, run_id) as receiver:
+            outcomes: list[Outcome] = run_job(
+                functools.partial(fit_on_worker, plan=plan, trainer=trainer),
+                df,
+                num_proc=self.num_proc,
+                backend=self.backend,
+                columns=columns,
+                balance=plan.validation is None,  # the split balances each side itself
+                on_event=receiver.on_event,
+            )
+            fitted.restore(receiver.finish(outcomes[0]))
+
+        sizes = next(outcome.output_sizes for outcome in outcomes if outcome.output_sizes)
+        labels = [label.column for label in plan.labels]
+        return self._make_model(
+            fitted,
+            history=outcomes[0].history,
+            feature_columns=[feature.column for feature in plan.features],
+            input_shapes=[list(feature.shape or ()) for feature in plan.features],
+            input_dtypes=[feature.dtype for feature in plan.features],
+            label_columns=labels,
+            run_id=run_id,
+            _metadata={
+                "outputs": describe_outputs(schema, labels, sizes),
+                "categories": outcomes[0].categories,
+            },
+        )
+
+    def fit_on_parquet(
+        self, params: Mapping[str, Any] | None = None, dataset_idx: int | None = None
+    ) -> ModelT:
+        """Train on the Parquet files at the store's `get_train_data_path(dataset_idx)`.
+
+        Nothing is split: if `validation` is set, the files at `get_val_data_path` are the validation rows.
+        `params` replaces parameters, by name, for this fit.
+        """
+        return dataclasses.replace(self, **(params or {}))._fit_on_parquet(parquet.read_here, dataset_idx)
+
+    def _fit_on_parquet(self, read: Callable[..., Any], dataset_idx: int | None) -> ModelT:
+        store, validates = as_store(self.store), bool(self.validation)
+        marked = dataclasses.replace(self, validation=parquet.HELD_OUT if validates else None)
+        columns = [spec.column for spec in marked._plan(self._run_prefix).tensors]
+        return marked.fit(read(store, parquet.locate(store, dataset_idx, validates), columns))
+
+    def _plan(self, run_id: str) -> Plan:
+        if self.num_proc is not None:
+            checks.whole("num_proc", self.num_proc)
+            if self.backend is not None:
+                raise ValueError("give num_proc or backend, not both")
+        weight = self.sample_weight_col
+        if weight is not None and not isinstance(weight, str):
+            raise ValueError(f"sample_weight_col must be a column name, not {weight!r}")
+        features = checks.names("feature_cols", self.feature_cols)
+        val_batch_size = self.batch_size if self.val_batch_size is None else self.val_batch_size
+        seed = secrets.randbits(32) if self.random_seed is None else self.random_seed
+        return Plan(
+            features=feature_specs(features, self.input_shapes, self.input_dtypes),
+            labels=label_specs(checks.names("label_cols", self.label_cols), self.label_shapes),
+            sample_weight=None if weight is None else TensorSpec("sample_weight_col", weight, shape=(-1,)),
+            batch_size=checks.whole("batch_size", self.batch_size),
+            val_batch_size=checks.whole("val_batch_size", val_batch_size),
+            epochs=checks.whole("epochs", self.epochs),
+            train_steps=checks.optional_whole("train_steps_per_epoch", self.train_steps_per_epoch),
+            validation_steps=checks.optional_whole(
+                "validation_steps_per_epoch", self.validation_steps_per_epoch
+            ),
+            validation=checks.validation(self.validation),
+            transformation=checks.function("transformation_fn", self.transformation_fn),
+            shuffle=bool(self.shuffle),
+            scale_lr=bool(self.scale_lr),
+            show_progress=bool(self.verbose),
+            start=Position(checks.whole("random_seed", seed, minimum=None) % _SEEDS),
+            seed_was_given=self.random_seed is not None,
+            file=CheckpointFile.of(self.store, run_id),
+        )
+
+
+def _resume(plan: Plan, trainer: Trainer) -> Plan:
+    """If the run has a checkpoint, try it on `trainer` and return the plan that goes on from it."""
+    if plan.file is None or (checkpoint := plan.file.read()) is None:
+        return plan
+    try:
+        start = trainer.restore(checkpoint)
+    except Exception as error:  # a damaged file can fail in any way inside the framework's loader
+        raise ValueError(
+            f"cannot resume from {plan.file.path}, which was left as it is; "
+            f"choose another run_id to start afresh. The cause: {error}"
+        ) from error
+    if plan.seed_was_given and plan.start.seed != start.seed:
+        if isinstance(plan.validation, float):
+            warnings.warn(
+                f"random_seed is {plan.start.seed}, but {plan.file.path} was trained with {start.seed}, "
+                "so the validation rows now include rows that the model has trained on",
+                stacklevel=3,
+            )
+        start = dataclasses.replace(start, seed=plan.start.seed)
+    return dataclasses.replace(plan, start=start, resume_from=checkpoint)

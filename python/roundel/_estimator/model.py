@@ -1,0 +1,81 @@
+"""What all fitted models share: their parameters and `transform`."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from roundel._engine.api import schema_of
+from roundel._estimator import checks
+from roundel._estimator.frames import append_predictions, open_frame
+from roundel._estimator.outputs import OutputColumn, describe_outputs
+from roundel._estimator.params import Parameterized, parameter
+from roundel._estimator.predictor import Network, Predictor
+from roundel._estimator.tensors import TensorSpec, check_schema, columns_of, feature_specs
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class Model(Parameterized, ABC):
+    """A framework's model adds its own parameters and makes the network."""
+
+    history: Any = parameter("the losses and metrics of each epoch")
+    feature_columns: Sequence[str] | None = parameter("the columns passed to the model, in order")
+    input_shapes: Sequence[Sequence[int]] | None = parameter("the shape of each feature, -1 for the batch")
+    input_dtypes: Sequence[Any] | None = parameter("the dtype of each feature; float32 by default")
+    label_columns: Sequence[str] | None = parameter("the labels that the model's outputs predict")
+    output_cols: Sequence[str] | None = parameter("the names of the new columns; by default <label>__output")
+    batch_size: int = parameter("the most rows that transform passes to the model at once", 1024)
+    run_id: str | None = parameter("the run that trained the model")
+    _metadata: dict[str, Any] | None = parameter("what fit learnt about the columns")
+
+    @abstractmethod
+    def _make_network(self, outputs: int) -> Network:
+        """Return the model as a function that gives its first `outputs` outputs."""
+
+    def getOutputCols(self) -> list[str]:
+        """Return the names of the columns that `transform` adds."""
+        labels = checks.names("label_columns", self.label_columns)
+        if self.output_cols is None:
+            return [f"{label}__output" for label in labels]
+        return checks.one_each("output_cols", checks.names("output_cols", self.output_cols), labels)
+
+    def setLabelColoumns(self, value: Sequence[str]) -> Any:
+        """The same as `setLabelColumns`, as Horovod spells it."""
+        return self.setLabelColumns(value)
+
+    def transform(self, df: Any) -> Any:
+        """Return a frame of the same kind as `df`, with all its columns and a prediction for each label."""
+        columns = checks.names("feature_columns", self.feature_columns)
+        features = feature_specs(columns, self.input_shapes, self.input_dtypes)
+        names = self.getOutputCols()
+        opened = open_frame(df)
+        schema = schema_of(opened)
+        check_schema(schema, features)
+        for name in names:
+            if name in schema.names or names.count(name) > 1:
+                raise ValueError(f"there is already a column {name!r}; choose other names with setOutputCols")
+        network = self._make_network(len(names))
+        described = self._describe_outputs(network, features, schema)
+        outputs = [OutputColumn(name, **output) for name, output in zip(names, described, strict=True)]
+        batch_size = checks.whole("batch_size", self.batch_size)
+        known = (self._metadata or {}).get("categories", {})
+        categories = {column: known[column] for column in columns if column in known}
+        predictor = Predictor(
+            network, features, categories, columns_of(features, schema), outputs, batch_size
+        )
+        return append_predictions(df, opened, predictor)
+
+    def _describe_outputs(
+        self, network: Network, features: Sequence[TensorSpec], schema: pa.Schema
+    ) -> list[dict[str, Any]]:
+        labels = checks.names("label_columns", self.label_columns)
+        known: list[dict[str, Any]] = (self._metadata or {}).get("outputs", [])
+        if len(known) == len(labels):
+            return known
+        # The model did not come from fit, and the schema is needed before any row is read.
+        rows = 2
+        zeros = [np.zeros((rows, *(feature.shape or ())[1:]), feature.dtype) for feature in features]
+        return describe_outputs(schema, labels, [output.size // rows for output in network(zeros)])
