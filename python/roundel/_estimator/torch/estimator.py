@@ -1,0 +1,158 @@
+"""The parameters that are particular to torch, and their checks."""
+
+import dataclasses
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from roundel._estimator import checks
+from roundel._estimator.estimator import Estimator
+from roundel._estimator.logs import scalars_of
+from roundel._estimator.params import parameter, replaced, with_accessors
+from roundel._estimator.procedure import Plan
+from roundel._estimator.torch import pickling, state
+from roundel._estimator.torch.model import TorchModel
+from roundel._estimator.torch.modules import check_module
+from roundel._estimator.torch.monitor import Monitor
+from roundel._estimator.torch.objective import Objective, check_losses
+from roundel._estimator.torch.trainer import TorchTrainer
+from roundel._runtime.compression import Compression
+from roundel.torch._optimizer import Distributed
+
+_SENT = (
+    *("model", "optimizer", "lr_scheduler", "loss", "loss_constructors", "metrics"),
+    *("train_minibatch_fn", "gradient_compression", "callbacks", "transformation_fn"),
+)
+
+
+@with_accessors
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class TorchEstimator(Estimator[TorchTrainer, TorchModel]):
+    """Trains a `torch.nn.Module` on a frame, data-parallel, with the parameters of Horovod's estimator.
+
+    `model`, `optimizer`, `loss`, `feature_cols`, `input_shapes` and `label_cols` are required by `fit`.
+    Each keyword is an attribute too, and has Horovod's getter and setter, such as `setBatchSize`.
+    """
+
+    __module__ = "roundel"
+    _run_prefix = "pytorch"
+
+    model: nn.Module | None = parameter("the module to train; it takes one argument for each feature")
+    optimizer: Optimizer | None = parameter("an optimizer over the model's parameters")
+    loss: Any = parameter("a function of (output, label) for all labels, or a list with one for each")
+    loss_weights: Sequence[float] | None = parameter("each loss's weight; by default 1 / number of labels")
+    metrics: Sequence[Any] = parameter("groups of functions of (output, label), each given as loss is", [])
+    loss_constructors: Any = parameter("functions that make the losses on each worker, in place of loss")
+    backward_passes_per_step: int = parameter("the batches whose gradients make one update", 1)
+    train_minibatch_fn: Any = parameter("a function that replaces forward, backward and the update")
+    gradient_compression: Any = parameter("how gradients travel, such as Compression.fp16")
+    lr_scheduler: LRScheduler | None = parameter("a learning-rate scheduler, built on the optimizer")
+    lr_scheduler_interval: str = parameter("whether it steps after each 'epoch' or each 'step'", "epoch")
+    monitor: str = parameter("the figure that judges an epoch: 'loss', or a metric's name", "loss")
+    monitor_mode: str = parameter("whether its 'min' or its 'max' is best", "min")
+    early_stopping_patience: int | None = parameter("the epochs without improvement after which to stop")
+    early_stopping_min_delta: float = parameter("what a change must exceed to be an improvement", 0.0)
+    keep_best: bool = parameter("whether the result has the best epoch's weights, not the last's", False)
+    callbacks: Sequence[Any] = parameter("functions of (model, history entry), called after each epoch", [])
+    use_gpu: bool | None = parameter("training is on the CPU; True is refused where a worker has a GPU")
+
+    continuous_cols: Any = replaced("list the columns in feature_cols")
+    categorical_cols: Any = replaced("list the columns in feature_cols, with 'int64' in input_dtypes")
+
+    def _make_trainer(self, plan: Plan) -> TorchTrainer:
+        model, optimizer = check_module(self.model), self.optimizer
+        if not isinstance(optimizer, Optimizer):
+            raise ValueError(f"optimizer must be an instance of torch.optim.Optimizer, not {optimizer!r}")
+        if isinstance(optimizer, Distributed):
+            raise ValueError("optimizer must not be a DistributedOptimizer: fit wraps it on each worker")
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise ValueError("optimizer cannot be LBFGS, which evaluates the loss many times in a step")
+        compression = Compression.none if self.gradient_compression is None else self.gradient_compression
+        if not all(callable(getattr(compression, method, None)) for method in ("compress", "decompress")):
+            raise ValueError(f"gradient_compression must be such as Compression.fp16, not {compression!r}")
+        objective = self._make_objective(plan)
+        trainer = TorchTrainer(
+            model=model,
+            optimizer=optimizer,
+            objective=objective,
+            monitor=self._make_monitor(plan, objective),
+            scheduler=self._check_scheduler(),
+            scheduler_interval=self.lr_scheduler_interval,
+            batches_per_update=checks.whole("backward_passes_per_step", self.backward_passes_per_step),
+            minibatch_fn=checks.function("train_minibatch_fn", self.train_minibatch_fn),
+            compression=compression,
+            callbacks=checks.function_list("callbacks", self.callbacks),
+            use_gpu=None if self.use_gpu is None else bool(self.use_gpu),
+        )
+        # Whatever could not be sent to the workers, or kept in a checkpoint, is named now.
+        pickling.dumps(model, {name: getattr(self, name) for name in _SENT})
+        state.state_of(model, optimizer, trainer.scheduler)
+        return trainer
+
+    def _make_objective(self, plan: Plan) -> Objective:
+        labels, weighted = [label.column for label in plan.labels], plan.sample_weight is not None
+        weights = [1 / len(labels)] * len(labels) if self.loss_weights is None else self.loss_weights
+        if not all(isinstance(weight, Real) for weight in checks.one_each("loss_weights", weights, labels)):
+            raise ValueError(f"loss_weights must be numbers, not {weights!r}")
+        if not isinstance(self.metrics, list | tuple):
+            raise ValueError(f"metrics must be a list of groups of functions, not {self.metrics!r}")
+        constructors = checks.function_list("loss_constructors", self.loss_constructors or [])
+        if constructors and self.loss is not None:
+            raise ValueError("give loss or loss_constructors, not both")
+        return Objective(
+            labels=labels,
+            fixed_shapes=[label.shape is not None for label in plan.labels],
+            losses=[] if constructors else check_losses("loss", self.loss, labels, weighted),
+            constructors=constructors,
+            loss_weights=[float(weight) for weight in weights],
+            metric_groups=[checks.functions(f"metrics[{g}]", m, labels) for g, m in enumerate(self.metrics)],
+            features=len(plan.features),
+            weighted=weighted,
+        )
+
+    def _make_monitor(self, plan: Plan, objective: Objective) -> Monitor:
+        figures = list(scalars_of(objective.summarize(objective.new_sums())))
+        delta: Any = self.early_stopping_min_delta
+        if not isinstance(delta, Real) or not float(delta) >= 0:
+            raise ValueError(f"early_stopping_min_delta must be a number that is at least 0, not {delta!r}")
+        return Monitor(
+            name=checks.one_of("monitor", self.monitor, figures),
+            side="train" if plan.validation is None else "validation",
+            mode=checks.one_of("monitor_mode", self.monitor_mode, ["min", "max"]),
+            patience=checks.optional_whole("early_stopping_patience", self.early_stopping_patience),
+            min_delta=float(delta),
+            keep_best=bool(self.keep_best),
+        )
+
+    def _check_scheduler(self) -> LRScheduler | None:
+        scheduler = self.lr_scheduler
+        if scheduler is not None and (
+            not isinstance(scheduler, LRScheduler) or scheduler.optimizer is not self.optimizer
+        ):
+            raise ValueError(
+                f"lr_scheduler must be a scheduler that is built on optimizer, not {scheduler!r}"
+            )
+        if checks.one_of("lr_scheduler_interval", self.lr_scheduler_interval, ["epoch", "step"]) == "step":
+            if isinstance(scheduler, ReduceLROnPlateau):
+                raise ValueError("lr_scheduler_interval must be 'epoch' for ReduceLROnPlateau")
+            if self.train_minibatch_fn is not None:
+                raise ValueError("lr_scheduler_interval must be 'epoch' with train_minibatch_fn")
+        return scheduler
+
+    def _make_model(self, trainer: TorchTrainer, **shared: Any) -> TorchModel:
+        trainer.model.zero_grad()
+        if trainer.monitor.keep_best:
+            assert trainer.monitor.best is not None
+            trainer.model.load_state_dict(trainer.monitor.best["model"])
+        return TorchModel(
+            model=trainer.model.eval(),
+            optimizer=trainer.optimizer,
+            loss=self.loss,
+            loss_constructors=self.loss_constructors,
+            **shared,
+        )

@@ -1,0 +1,64 @@
+"""The fitted torch model."""
+
+import dataclasses
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import nn
+from torch.optim import Optimizer
+
+from roundel._estimator.model import Model
+from roundel._estimator.params import parameter, with_accessors
+from roundel._estimator.torch import pickling
+from roundel._estimator.torch.modules import check_module
+from roundel._estimator.torch.objective import outputs_of
+
+
+@with_accessors
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class TorchModel(Model):
+    """A trained `torch.nn.Module` that adds its predictions to frames. `TorchEstimator.fit` returns one.
+
+    Each keyword is an attribute too, and has Horovod's getter and setter, such as `getHistory`.
+    """
+
+    __module__ = "roundel"
+
+    model: nn.Module | None = parameter("the trained module")
+    optimizer: Optimizer | None = parameter("the optimizer, as the last epoch left it")
+    loss: Any = parameter("the loss that the module was trained with")
+    loss_constructors: Any = parameter("the functions that made that loss")
+
+    def _make_network(self, outputs: int) -> "_Network":
+        return _Network(check_module(self.model), outputs)
+
+
+@dataclasses.dataclass
+class _Network:
+    model: nn.Module
+    outputs: int
+
+    @torch.no_grad()
+    def __call__(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        # This may be the caller's own module, so its modes are put back.
+        training = [layer for layer in self.model.modules() if layer.training]
+        try:
+            if training:
+                self.model.eval()
+            result = self.model(*map(torch.from_numpy, inputs))
+        finally:
+            for layer in training:
+                layer.training = True
+        return [output.detach().double().numpy() for output in outputs_of(result, self.outputs)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (pickling.dumps(self.model, vars(self)),)
+
+
+def _unpickle(pickled: bytes) -> _Network:
+    network = _Network(**pickle.loads(pickled))
+    network.model.eval()
+    return network

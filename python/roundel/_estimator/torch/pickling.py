@@ -1,0 +1,84 @@
+"""Copies of a model together with whatever refers to it, for this process or for another."""
+
+import io
+import operator
+import pickle
+from collections.abc import Mapping
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import nn
+from torch.jit import ScriptModule
+from torch.optim import Optimizer
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Adds TorchScript modules, and the attributes that an optimizer's own pickling drops."""
+
+    def __init__(self, file: io.BytesIO, model: nn.Module) -> None:
+        super().__init__(file)
+        # A script is saved whole, so other references to its parameters must be looked up in the copy.
+        self._scripted: dict[int, tuple[torch.Tensor, ScriptModule, str]] = {}
+        for module in model.modules():
+            if isinstance(module, ScriptModule):
+                for name, weight in module.named_parameters():
+                    self._scripted.setdefault(id(weight), (weight, module, name))
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, ScriptModule):
+            saved = io.BytesIO()
+            torch.jit.save(obj, saved)
+            saved.seek(0)
+            return torch.jit.load, (saved, "cpu")
+        if id(obj) in self._scripted:
+            _, module, name = self._scripted[id(obj)]
+            return operator.attrgetter(name), (module,)
+        if isinstance(obj, Optimizer):
+            # A scheduler replaces `step` on the instance with a wrapper that is tied to the original.
+            return object.__new__, (type(obj),), {k: v for k, v in vars(obj).items() if k != "step"}
+        return super().reducer_override(obj)
+
+
+def dumps(model: nn.Module, parts: Mapping[str, Any]) -> bytes:
+    """Pickle `parts`, a dict by parameter name. What refers to `model` will refer to its copy."""
+
+    def attempt(value: Any) -> bytes:
+        file = io.BytesIO()
+        _Pickler(file, model).dump(value)
+        return file.getvalue()
+
+    try:
+        return attempt(parts)
+    except Exception:
+        for name, part in parts.items():
+            try:
+                attempt(part)
+            except Exception as error:
+                raise ValueError(f"{name} cannot be pickled, so no worker can get it: {error}") from error
+        raise
+
+
+def clone(model: nn.Module, parts: Mapping[str, Any]) -> dict[str, Any]:
+    """Copy `parts` within this process, sharing their classes and functions.
+
+    Unpickling a class of the main program here would rebind the original's methods to copied globals.
+    """
+    code: list[Any] = []
+
+    class Writer(_Pickler):
+        def persistent_id(self, obj: Any) -> int | None:
+            if not isinstance(obj, type | FunctionType):
+                return None
+            code.append(obj)
+            return len(code) - 1
+
+    class Reader(pickle.Unpickler):
+        def persistent_load(self, pid: int) -> Any:
+            return code[pid]
+
+    file = io.BytesIO()
+    Writer(file, model).dump(parts)
+    file.seek(0)
+    return dict(Reader(file).load())
