@@ -4,8 +4,8 @@ import collections
 import dataclasses
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql.pandas.types import to_arrow_type
@@ -42,18 +42,26 @@ class Layout:
 
     def restore(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """Yield batches of exactly `schema`, so that a rank without rows agrees with the others."""
-        transposes: dict[int, pa.Array] = {}
         for batch in batches:
-            rows = batch.num_rows
-            arrays = {}
+            arrays: dict[int, pa.Array] = {}
             for sent, positions in zip(batch.columns, self.bundles, strict=True):
-                if (width := len(positions)) > 1:
-                    if width not in transposes or len(transposes[width]) != rows * width:
-                        order = np.arange(rows * width, dtype=np.int32).reshape(rows, width).T.ravel()
-                        transposes[width] = pa.array(order)
-                    sent = sent.flatten().take(transposes[width])
-                arrays.update({position: sent.slice(i * rows, rows) for i, position in enumerate(positions)})
+                columns = _unbundle(sent, len(positions)) if len(positions) > 1 else [sent]
+                arrays.update(zip(positions, columns, strict=True))
             yield pa.RecordBatch.from_arrays([arrays[i] for i in range(len(arrays))], schema=self.schema)
+
+
+def _unbundle(bundle: pa.Array, width: int) -> list[pa.Array]:
+    """Turn lists of `width` numbers into that many columns."""
+
+    def by_column(values: pa.Array) -> Any:
+        return values.to_numpy(zero_copy_only=False).reshape(-1, width).T.ravel()
+
+    flat, rows = bundle.flatten(), len(bundle)
+    if flat.null_count:  # NumPy would turn integers with nulls into floats
+        flat = pa.array(by_column(flat.fill_null(0)), mask=by_column(flat.is_null()))
+    else:
+        flat = pa.array(by_column(flat))
+    return [flat.slice(column * rows, rows) for column in range(width)]
 
 
 def choose(df: DataFrame, columns: Sequence[str] | None) -> tuple[DataFrame, Layout]:

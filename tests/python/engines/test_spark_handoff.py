@@ -132,6 +132,27 @@ def test_values_names_and_types_arrive_unchanged(spark, partitions):
     assert sorted((row for table in tables for row in table.to_pylist()), key=lambda row: row["id"]) == rows
 
 
+def test_a_wide_frame_keeps_its_columns_apart(spark):
+    kinds = ["byte", "short", "int", "long", "float", "double"]
+    columns = [f"CAST((id + {n}) % 100 AS {kinds[n % 6]}) AS x{n}" for n in range(600)]
+    df = spark.range(0, 7, 1, 1).selectExpr(*columns, "CAST('NaN' AS float) AS nan")
+    (table,) = roundel.run_on_dataframe(lambda shard: shard.to_arrow(), df, num_proc=1)
+    assert table.schema == schema_of(df)
+    assert table["nan"].is_nan().to_pylist() == [True] * 7
+    assert all(table[f"x{n}"].to_pylist() == [(row + n) % 100 for row in range(7)] for n in range(600))
+
+
+def test_a_null_is_named_and_the_session_runs_the_next_job(spark):
+    def total(shard, fill):
+        batches = shard.loader(4, ["sparse.x"], fill_null=fill, format="numpy")
+        return sum(int(batch["sparse.x"].sum()) for batch in batches)
+
+    df = spark.range(0, 9, 1, 2).selectExpr("named_struct('x', nullif(id, 8)) AS sparse", "id")
+    with pytest.raises(roundel.WorkerError, match=r"^rank \d failed: ValueError: .*'sparse.x'.*null"):
+        roundel.run_on_dataframe(total, df, (None,), num_proc=2, columns=["sparse.x"])
+    assert sum(roundel.run_on_dataframe(total, df, (100,), num_proc=2, columns=["sparse.x"])) == 128
+
+
 def test_vectors_arrive_and_unchosen_columns_do_no_harm(spark):
     rows = [(Vectors.dense([1, 2, 3]),), (Vectors.sparse(3, {1: 5}),), (Vectors.sparse(3, {}),)]
     df = spark.createDataFrame(rows, ["v"]).selectExpr(
