@@ -39,7 +39,7 @@ def run(
     Spark job is cancelled and `WorkerError` is raised.
 
     Args:
-        num_proc: the number of ranks. By default it is Spark's default parallelism.
+        num_proc: the number of ranks. By default it is Spark's default parallelism, or its slots if fewer.
         start_timeout: seconds allowed for slots to come free, and for all ranks to call `init()`. By default
             it is `HOROVOD_SPARK_START_TIMEOUT`, or 600.
         env: environment variables to set in the workers while `fn` runs.

@@ -32,6 +32,7 @@ class Cluster:
             raise RuntimeError("this DataFrame's SparkSession has been stopped")
         self._jvm_context: Any = self._context._jsc.sc()
         self._master = str(self._context.master)
+        self._is_local: bool = self._jvm_context.isLocal()
 
     @staticmethod
     def active() -> "Cluster":
@@ -41,19 +42,24 @@ class Cluster:
         return Cluster(session or SparkSession.builder.getOrCreate())
 
     def default_size(self) -> int:
-        return self._context.defaultParallelism
+        """Spark's default parallelism, unless that is more than it can run at once."""
+        started = self._context.startTime / 1000
+        while self._executors_are_due() and time.time() - started < _EXECUTOR_START_SECONDS:
+            time.sleep(0.1)
+        wanted = self._context.defaultParallelism
+        return min(wanted, self._slots() or wanted)
 
     def require_slots(self, size: int, timeout: float) -> None:
         """Refuse what Spark would answer with a JVM exception, or with ten minutes of retries."""
-        local = self._jvm_context.isLocal()
-        if not local and self._setting("spark.dynamicAllocation.enabled", "").strip().lower() == "true":
+        if self._allocates_dynamically():
             raise ValueError(
                 "Spark cannot run a barrier stage under dynamic allocation; "
                 "start the session with spark.dynamicAllocation.enabled=false"
             )
         slots, changed = self._slots(), time.monotonic()
         while slots < size:
-            if local or time.monotonic() - changed > min(self._patience(), timeout):
+            patience = _EXECUTOR_START_SECONDS if self._executors_are_due() else _SETTLE_SECONDS
+            if self._is_local or time.monotonic() - changed > min(patience, timeout):
                 raise ValueError(
                     f"num_proc is {size}, but Spark has only {slots} task slot{'' if slots == 1 else 's'}, "
                     "and all workers must run at once; lower num_proc, or give Spark more cores"
@@ -64,9 +70,7 @@ class Cluster:
 
     def is_one_host(self) -> bool:
         """Whether the executors are all on the driver's host."""
-        if self._jvm_context.isLocal() or self._master.startswith("local"):
-            return True
-        return len(set(self._hosts())) == 1
+        return self._master.startswith("local") or len(set(self._hosts())) == 1
 
     def feeds_barrier_stage(self, df: DataFrame, size: int) -> bool:
         """Whether `df` can be read by `size` barrier tasks as it is.
@@ -138,7 +142,14 @@ class Cluster:
         """The driver's host and each executor's."""
         return [info.host() for info in self._jvm_context.statusTracker().getExecutorInfos()]
 
-    def _patience(self) -> float:
+    def _allocates_dynamically(self) -> bool:
+        enabled = self._setting("spark.dynamicAllocation.enabled", "").strip().lower() == "true"
+        return enabled and not self._is_local
+
+    def _executors_are_due(self) -> bool:
+        """Whether fewer have registered than were asked for."""
+        if self._is_local or self._allocates_dynamically():
+            return False
         test_cluster = re.match(r"local-cluster\[\s*(\d+)", self._master)
         expected = int(test_cluster[1] if test_cluster else self._setting("spark.executor.instances", "1"))
-        return _EXECUTOR_START_SECONDS if len(self._hosts()) - 1 < expected else _SETTLE_SECONDS
+        return len(self._hosts()) - 1 < expected

@@ -15,18 +15,18 @@ import pytest
 import roundel
 import roundel.runner
 from roundel._engine.cores import usable_cores
-from support.engine_contract import EngineContract, read_epoch, sum_ranks
+from support.engine_contract import EdgeContract, EngineContract, read_epoch, sum_ranks
 from support.watching import announced, listening_addresses, wait_for_end
 
 
 def frame(partitions):
-    return pa.table({"id": pa.chunked_array(partitions, pa.int64()), "other": sum(partitions, [])})  # noqa: RUF017
+    return pa.table(dict.fromkeys(["id", "other"], pa.chunked_array(partitions, pa.int64())))
 
 
-class TestLocalProcesses(EngineContract):
+class TestLocalProcesses(EngineContract, EdgeContract):
     @pytest.fixture
     def engine(self):
-        return types.SimpleNamespace(run=roundel.run, frame=frame, slots=3)
+        return types.SimpleNamespace(run=roundel.run, frame=frame)
 
 
 def test_a_pandas_frame_goes_to_one_worker_for_each_core():

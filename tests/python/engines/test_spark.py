@@ -21,27 +21,36 @@ from roundel._engine.api import run_job
 from roundel._runtime import state
 from roundel.spark._worker import order_of_partitions
 from roundel.spark.common.backend import Backend, SparkBackend
-from support.engine_contract import EngineContract, sum_ranks
+from support.engine_contract import EdgeContract, EngineContract, sum_ranks
 from support.spark import CLUSTER, frame_of
 from support.watching import announced, wait_for_end, wait_until
 
 
-def spark_engine(session, slots):
-    return types.SimpleNamespace(
-        run=roundel.spark.run, frame=lambda parts: frame_of(session, parts), slots=slots
-    )
+def spark_engine(session):
+    return types.SimpleNamespace(run=roundel.spark.run, frame=lambda parts: frame_of(session, parts))
 
 
-class TestOneJvm(EngineContract):
+class TestOneJvm(EngineContract, EdgeContract):
     @pytest.fixture
     def engine(self, spark):
-        return spark_engine(spark, 3)
+        return spark_engine(spark)
 
 
-class TestSeparateExecutors(EngineContract):
+class OnSeparateExecutors:
+    slots = 2
+
     @pytest.fixture
     def engine(self, spark_cluster):
-        return spark_engine(spark_cluster, 2)
+        return spark_engine(spark_cluster)
+
+
+class TestSeparateExecutors(OnSeparateExecutors, EngineContract):
+    pass
+
+
+@pytest.mark.exhaustive
+class TestEdgesOnSeparateExecutors(OnSeparateExecutors, EdgeContract):
+    pass
 
 
 def test_every_rank_is_a_barrier_task(spark):
@@ -120,7 +129,7 @@ def test_backend_sends_the_environment_and_passes_options_on(spark, monkeypatch,
     )
 
 
-def test_bad_options_are_named(spark):
+def test_bad_options_are_named(spark, monkeypatch):
     with pytest.raises(TypeError, match="stdot"):
         SparkBackend(2, stdot=None)
     with pytest.raises(TypeError, match="'N' is int"):
@@ -133,6 +142,9 @@ def test_bad_options_are_named(spark):
         roundel.run_on_dataframe(print, spark.readStream.format("rate").load())
     with pytest.raises(NotImplementedError, match="run_elastic belongs to elastic training"):
         roundel.spark.run_elastic(print)
+    monkeypatch.setenv("HOROVOD_SPARK_START_TIMEOUT", "soon")
+    with pytest.raises(ValueError, match=r"HOROVOD_SPARK_START_TIMEOUT .* 'soon'"):
+        roundel.spark.run(print)
 
 
 def test_more_workers_than_slots_is_refused_with_both_numbers(spark):
@@ -145,6 +157,11 @@ def test_more_workers_than_the_executors_have_slots(spark_cluster):
         roundel.run_on_dataframe(print, spark_cluster.range(9), num_proc=4)
 
 
+def test_the_default_size_fits_the_slots_and_threads_fit_the_tasks(own_spark):
+    own_spark("local[4]", {"spark.task.cpus": "2"})
+    assert roundel.spark.run(lambda: os.environ["OMP_NUM_THREADS"]) == ["2", "2"]
+
+
 def test_dynamic_allocation_is_refused_by_name(own_spark):
     settings = {
         "spark.dynamicAllocation.enabled": "true",
@@ -152,7 +169,7 @@ def test_dynamic_allocation_is_refused_by_name(own_spark):
     }
     own_spark(CLUSTER, settings)
     with pytest.raises(ValueError, match=r"spark\.dynamicAllocation\.enabled=false"):
-        roundel.spark.run(print, num_proc=1)
+        roundel.spark.run(print)
 
 
 def test_slots_held_by_another_job_end_in_the_start_timeout(spark, tmp_path):

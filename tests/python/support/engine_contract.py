@@ -62,13 +62,16 @@ def freeze():
 
 
 class EngineContract:
-    """`engine` has `run`, `frame(partitions of ids)` and `slots`."""
+    """`engine` has `run` and `frame(partitions of ids)`, and can run `slots` ranks."""
 
-    @pytest.mark.parametrize(
-        ("size", "transport"), [(1, "shm"), (2, "shm"), (2, "tcp"), (3, "shm"), (3, "tcp")]
-    )
+    slots = 3
+
+    def pytest_generate_tests(self, metafunc):
+        if "transport" in metafunc.fixturenames:
+            groups = [(size, kind) for size in range(2, self.slots + 1) for kind in ("shm", "tcp")]
+            metafunc.parametrize(("size", "transport"), [(1, "shm"), *groups])
+
     def test_every_row_is_seen_once_in_equal_steps(self, engine, monkeypatch, size, transport):
-        size = min(size, engine.slots)
         if transport == "tcp":
             monkeypatch.setenv("ROUNDEL_TRANSPORT", "tcp")
         results = roundel.run_on_dataframe(read_epoch, engine.frame(SKEWED), num_proc=size)
@@ -77,6 +80,61 @@ class EngineContract:
         assert sorted(row for rank in batches for batch in rank for row in batch) == list(range(43))
         assert {len(rank) for rank in batches} == {{1: 11, 2: 6, 3: 4}[size]}
         assert set().union(*peers) == ({transport} if size > 1 else set())
+
+    def test_output_and_events_arrive_while_the_workers_run(self, engine, tmp_path, capsys):
+        def work(shard):
+            print(f"hello from {state.rank()} \N{SNOWMAN} 100%s")
+            os.write(2, b"native \xff\n")
+            assert all(map(events.send, range(50)))
+            while not (tmp_path / "seen").exists():
+                events.send(None)
+                time.sleep(0.02)
+            events.send("last")
+            sys.stdout.write("no line end")
+
+        received, shown = {0: [], 1: []}, []
+
+        def on_event(rank, event):
+            assert threading.current_thread() is threading.main_thread()
+            if event is not None:
+                received[rank].append(event)
+            shown.extend(capsys.readouterr())
+            if "".join(shown).count("hello from") == 2:
+                (tmp_path / "seen").touch()
+
+        run_job(work, engine.frame([[1, 2]]), num_proc=2, on_event=on_event)
+        lines = "".join([*shown, *capsys.readouterr()]).splitlines()
+        for rank in (0, 1):
+            assert received[rank] == [*range(50), "last"]
+            assert f"[{rank}]<stdout>:hello from {rank} \N{SNOWMAN} 100%s" in lines
+            assert f"[{rank}]<stderr>:native \N{REPLACEMENT CHARACTER}" in lines
+            assert f"[{rank}]<stdout>:no line end" in lines
+
+    @pytest.mark.parametrize(
+        ("how", "message"),
+        [
+            (raise_error, r"failed: KeyError: 'the cause'\n\nTraceback(?s:.*)in raise_error"),
+            (raise_after_leaving, r"failed: KeyError: 'the cause'"),
+            (kill_self, r"died"),
+            (freeze, r"stopped responding, so rank 0 failed: \S*HorovodInternalError"),
+        ],
+        ids=lambda value: getattr(value, "__name__", ""),
+    )
+    def test_the_first_failure_is_raised_and_the_next_job_runs(
+        self, engine, tmp_path, monkeypatch, how, message
+    ):
+        if how is freeze:
+            monkeypatch.setenv("ROUNDEL_TIMEOUT", "2")
+        with pytest.raises(roundel.WorkerError, match=f"^rank 1 {message}") as raised:
+            engine.run(fail_on_rank_1, (how, tmp_path), num_proc=2)
+        assert raised.value.rank == 1
+        wait_for_end(announced(tmp_path, 2))
+        monkeypatch.undo()
+        assert engine.run(sum_ranks, num_proc=2) == [3, 3]
+
+
+class EdgeContract:
+    """The corners, which do not depend on where an engine puts its workers."""
 
     def test_one_row_leaves_a_rank_empty_with_the_same_schema(self, engine):
         def describe(shard, prefix, suffix):
@@ -121,35 +179,6 @@ class EngineContract:
 
         assert engine.run(work, num_proc=2) == [[2], [2, 1, 1]]
 
-    def test_output_and_events_arrive_while_the_workers_run(self, engine, tmp_path, capsys):
-        def work(shard):
-            print(f"hello from {state.rank()} \N{SNOWMAN} 100%s")
-            os.write(2, b"native \xff\n")
-            assert all(map(events.send, range(50)))
-            while not (tmp_path / "seen").exists():
-                events.send(None)
-                time.sleep(0.02)
-            events.send("last")
-            sys.stdout.write("no line end")
-
-        received, shown = {0: [], 1: []}, []
-
-        def on_event(rank, event):
-            assert threading.current_thread() is threading.main_thread()
-            if event is not None:
-                received[rank].append(event)
-            shown.extend(capsys.readouterr())
-            if "".join(shown).count("hello from") == 2:
-                (tmp_path / "seen").touch()
-
-        run_job(work, engine.frame([[1, 2]]), num_proc=2, on_event=on_event)
-        lines = "".join([*shown, *capsys.readouterr()]).splitlines()
-        for rank in (0, 1):
-            assert received[rank] == [*range(50), "last"]
-            assert f"[{rank}]<stdout>:hello from {rank} \N{SNOWMAN} 100%s" in lines
-            assert f"[{rank}]<stderr>:native \N{REPLACEMENT CHARACTER}" in lines
-            assert f"[{rank}]<stdout>:no line end" in lines
-
     @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
     def test_an_exception_on_the_driver_stops_the_workers(self, engine, tmp_path, error):
         def work(shard):
@@ -164,28 +193,6 @@ class EngineContract:
         with pytest.raises(error):
             run_job(work, engine.frame([[1, 2]]), num_proc=2, on_event=on_event)
         wait_for_end(announced(tmp_path, 2))
-
-    @pytest.mark.parametrize(
-        ("how", "message"),
-        [
-            (raise_error, r"failed: KeyError: 'the cause'\n\nTraceback(?s:.*)in raise_error"),
-            (raise_after_leaving, r"failed: KeyError: 'the cause'"),
-            (kill_self, r"died"),
-            (freeze, r"stopped responding, so rank 0 failed: \S*HorovodInternalError"),
-        ],
-        ids=lambda value: getattr(value, "__name__", ""),
-    )
-    def test_the_first_failure_is_raised_and_the_next_job_runs(
-        self, engine, tmp_path, monkeypatch, how, message
-    ):
-        if how is freeze:
-            monkeypatch.setenv("ROUNDEL_TIMEOUT", "2")
-        with pytest.raises(roundel.WorkerError, match=f"^rank 1 {message}") as raised:
-            engine.run(fail_on_rank_1, (how, tmp_path), num_proc=2)
-        assert raised.value.rank == 1
-        wait_for_end(announced(tmp_path, 2))
-        monkeypatch.undo()
-        assert engine.run(sum_ranks, num_proc=2) == [3, 3]
 
     def test_a_rank_that_freezes_after_the_last_collective_is_noticed(self, engine, monkeypatch):
         def work():

@@ -37,7 +37,7 @@ class SparkBackend(Backend):
     """Runs each rank as a task of one Spark barrier stage.
 
     Args:
-        num_proc: the number of ranks. By default it is Spark's default parallelism.
+        num_proc: the number of ranks. By default it is Spark's default parallelism, or its slots if fewer.
         env: variables for the workers. By default they get the driver's, less those that describe its
             machine. `CUDA_VISIBLE_DEVICES` is never sent.
         **kwargs: further options of `roundel.spark.run`.
@@ -65,7 +65,7 @@ class SparkBackend(Backend):
         return _driver.run_task(Task.of(fn, args, kwargs), self._options(env))
 
     def num_processes(self) -> int:
-        """Return `num_proc`, or else the active session's default parallelism."""
+        """Return `num_proc`, or else the default on the active session."""
         if self._num_proc is not None:
             return self._num_proc
         from roundel.spark._cluster import Cluster
