@@ -30,3 +30,14 @@ class WorkerError(RuntimeError):
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
         self.rank = rank
+
+
+def lost_peer(error: BaseException | None) -> int | None:
+    """Return the rank whose loss led to `error`, however the user's code has wrapped it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, HorovodInternalError) and error.rank is not None:
+            return error.rank
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return None

@@ -32,10 +32,12 @@ def main() -> int:
 
 def build_report() -> str:
     """What `horovodrun --check-build` shows, in the form that scripts search."""
+    has_torch = _version("torch") is not None
+    nccl = has_torch and bool(importlib.import_module("roundel.torch").nccl_built())
     sections = {
-        "Frameworks": {"PyTorch": _version("torch") is not None, "NumPy": True},
+        "Frameworks": {"PyTorch": has_torch, "NumPy": True},
         "Controllers": {"MPI": False, "Gloo": True},
-        "Tensor Operations": {"Shared memory": True, "TCP": True, "MPI": False, "Gloo": True},
+        "Tensor Operations": {"Shared memory": True, "TCP": True, "NCCL": nccl, "MPI": False, "Gloo": True},
     }
     lines = [f"Roundel v{__version__}:"]
     for title, entries in sections.items():

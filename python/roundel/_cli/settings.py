@@ -60,6 +60,9 @@ SETTINGS = (
     ),
     Setting("--timeline-filename", "TIMELINE", "timeline.filename", str, "the trace file that rank 0 writes"),
     Setting(
+        "--timeline-mark-cycles", "TIMELINE_MARK_CYCLES", "timeline.mark_cycles", help="mark cycles in it"
+    ),
+    Setting(
         "--no-stall-check",
         "STALL_CHECK_DISABLE",
         "stall_check.enabled",
@@ -91,7 +94,6 @@ SETTINGS = (
         also=["--log-hide-timestamp"],
         opposites=["--log-with-timestamp", "--no-log-hide-timestamp"],
     ),
-    Setting("--timeline-mark-cycles", "TIMELINE_MARK_CYCLES", "timeline.mark_cycles"),
     Setting("--fusion-threshold-mb", "FUSION_THRESHOLD", "params.fusion_threshold_mb", _mebibytes),
     Setting("--cycle-time-ms", "CYCLE_TIME", "params.cycle_time_ms", number),
     Setting("--cache-capacity", "CACHE_CAPACITY", "params.cache_capacity", whole),

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Container
 
 from roundel._channel import Message
-from roundel._errors import HorovodInternalError, WorkerError
+from roundel._errors import WorkerError, lost_peer
 
 # How long a rank that its peers have lost is given to tell its own story.
 BLAME_SECONDS = 1.0
@@ -46,17 +46,6 @@ class Failure:
         if self.bad_input:
             return ValueError(self.text)
         return WorkerError(f"rank {self.rank} {self.text}", self.rank)
-
-
-def lost_peer(error: BaseException | None) -> int | None:
-    """Return the rank whose loss led to `error`, however the user's code has wrapped it."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        if isinstance(error, HorovodInternalError) and error.rank is not None:
-            return error.rank
-        seen.add(id(error))
-        error = error.__cause__ or error.__context__
-    return None
 
 
 class Inquest:

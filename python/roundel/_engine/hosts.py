@@ -1,6 +1,7 @@
 """Host lists, and the ranks that each host gets."""
 
 import dataclasses
+import functools
 import ipaddress
 import os
 import re
@@ -20,12 +21,18 @@ class Host:
     name: str
     ranks: range
 
-    @property
+    @functools.cached_property
     def is_this_machine(self) -> bool:
         """Whether its ranks can be started without ssh."""
         own_name = socket.gethostname()
-        names = {"localhost", "127.0.0.1", "::1", own_name, own_name.partition(".")[0]}
-        return self.name in names or any(self.name == address for _, address in _core.interface_addresses())
+        if self.name in ("localhost", "127.0.0.1", "::1", own_name, own_name.partition(".")[0]):
+            return True
+        try:
+            found = [] if "@" in self.name else socket.getaddrinfo(self.name, None)
+        except (OSError, UnicodeError):  # ssh may still know the name, from its configuration
+            return False
+        own_addresses = {address for _, address in _core.interface_addresses()}
+        return any(entry[4][0] in own_addresses for entry in found)
 
     @property
     def shares_loopback(self) -> bool:

@@ -45,6 +45,7 @@ class Supervisor:
         self.links: dict[int, Channel] = {}  # the workers that are connected and not yet done
         self.results: dict[int, Sequence[Blob]] = {}
         self.failure: Failure | None = None  # the one that was raised
+        self._lost_peers: dict[int, Message] = {}
         self._on_event = on_event
         self._exit_is_success = exit_is_success
         self.relay = Relay(self.inbox, loopback_only, interfaces, greet)
@@ -96,7 +97,7 @@ class Supervisor:
             case "failed":
                 self.inquest.add(Failure(**message["failure"]))
             case "lost peer":
-                self.inquest.add(Failure(**message["failure"]))
+                self._lost_peers[message["rank"]] = message  # no failure unless the rank's command fails
                 message["channel"].close()
             case "exit":
                 self._exit(message["rank"], message["status"])
@@ -116,10 +117,12 @@ class Supervisor:
         if status == 0 and self._exit_is_success:
             self._succeed(rank, ())
             return
-        text = f"died: {_describe_status(status)}"
-        if tail := self.output.tail(rank):
+        text, blames = f"died: {_describe_status(status)}", None
+        if lost := self._lost_peers.get(rank):
+            text, blames = f"failed: {lost['reason']}", lost["peer"]
+        elif tail := self.output.tail(rank):
             text += f"\n\nThe end of its standard error:\n{tail}"
-        self.inquest.add(Failure(rank, text, status=status if status >= 0 else 128 - status))
+        self.inquest.add(Failure(rank, text, blames, status=status if status >= 0 else 128 - status))
 
 
 def _describe_status(status: int) -> str:

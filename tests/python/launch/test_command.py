@@ -1,5 +1,6 @@
 """`roundel run` on this machine."""
 
+import json
 import os
 import re
 import signal
@@ -133,6 +134,59 @@ def test_a_signal_stops_every_rank_and_lets_it_say_goodbye(tmp_path, number):
     wait_for_end(pids)
 
 
+def test_the_timeline_flags_give_a_trace(tmp_path):
+    flags = ["-np", 2, "--timeline-filename", tmp_path / "trace.json", "--timeline-mark-cycles"]
+    program = """
+        import numpy, roundel.numpy as hvd
+        hvd.init()
+        hvd.synchronize(hvd.allreduce_async(numpy.ones(1)))
+    """
+    done = roundel_run(*flags, *python(program))
+    assert done.returncode == 0, done.stderr
+    names = {event.get("name") for event in json.loads((tmp_path / "trace.json").read_text())}
+    assert {"ALLREDUCE", "CYCLE_START"} <= names
+
+
+def test_the_stall_flags_warn_and_then_end_the_job():
+    flags = ["--stall-check-warning-time-seconds", 0.3, "--stall-check-shutdown-time-seconds", 2]
+    program = """
+        import time, roundel.numpy as hvd
+        hvd.init()
+        time.sleep(600) if hvd.rank() == 1 else hvd.barrier()
+    """
+    done = roundel_run("-np", 2, *flags, "--log-without-timestamp", *python(program))
+    assert done.returncode == 1
+    assert "rank 1" in done.stderr.splitlines()[0]
+    assert not re.search(r"\d\d:\d\d:\d\d", done.stderr)
+    assert "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS" in done.stderr.splitlines()[-1]
+
+
+def test_the_timeout_flag_finds_a_frozen_rank():
+    program = """
+        import os, signal, roundel.numpy as hvd
+        hvd.init()
+        try:
+            os.kill(os.getpid(), signal.SIGSTOP) if hvd.rank() == 1 else hvd.barrier()
+        except hvd.HorovodInternalError as error:
+            raise OSError("the program's own error") from error
+    """
+    done = roundel_run("-np", 2, "--gloo-timeout-seconds", 2, *python(program))
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith("roundel run: rank 1 stopped responding")
+
+
+def test_a_command_may_recover_from_a_program_that_lost_its_peer():
+    program = "import roundel.numpy as hvd; hvd.init(); hvd.rank() or hvd.barrier()"
+    done = roundel_run("-np", 2, "sh", "-c", '"$@" || echo recovered', "sh", *python(program))
+    assert (done.returncode, done.stdout) == (0, "[0]<stdout>:recovered\n"), done.stderr
+
+
+def test_a_bad_variable_is_named():
+    done = roundel_run("-np", 1, "true", env=os.environ | {"HOROVOD_START_TIMEOUT": "soon"})
+    assert done.returncode == 2
+    assert "HOROVOD_START_TIMEOUT must be a positive number of seconds, but is 'soon'" in done.stderr
+
+
 def test_a_missing_command_is_named():
     done = roundel_run("-np", 2, "no-such-program")
     assert done.returncode == 1
@@ -142,7 +196,7 @@ def test_a_missing_command_is_named():
 def test_version_and_build_report():
     assert roundel_run("--version").stdout == f"{roundel.__version__}\n"
     report = roundel_run("-cb").stdout
-    assert all(line in report for line in ("[X] PyTorch", "[X] Gloo", "[ ] MPI"))
+    assert all(line in report for line in ("[X] PyTorch", "[X] Gloo", "[ ] MPI", "] NCCL"))
 
 
 def test_doctor_describes_the_installation_and_tests_both_transports():

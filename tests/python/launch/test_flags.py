@@ -1,6 +1,7 @@
 """Horovod's flags, its config file, and host lists."""
 
 import shlex
+import socket
 
 import pytest
 
@@ -140,6 +141,17 @@ def test_hosts_are_filled_in_order(tmp_path):
     (tmp_path / "hosts").write_text("a slots=1\nb cores=2\n")
     with pytest.raises(ValueError, match="line 2: 'b cores=2'"):
         place_ranks(1, hostfile=tmp_path / "hosts")
+
+
+def test_a_name_that_resolves_to_this_machine_needs_no_ssh(monkeypatch):
+    def lookup(name, port):
+        if name == "alias":
+            raise socket.gaierror(socket.EAI_NONAME, "only ssh knows it")
+        return [(socket.AF_INET, 0, 0, "", ("127.0.0.1" if name == "here.example" else "127.0.0.2", 0))]
+
+    monkeypatch.setattr(socket, "getaddrinfo", lookup)
+    names = ["here.example", "there.example", "alias", "other@here.example"]
+    assert [Host(name, range(1)).is_this_machine for name in names] == [True, False, False, False]
 
 
 def test_cross_ranks_count_the_hosts_that_have_that_local_rank():

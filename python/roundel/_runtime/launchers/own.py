@@ -9,7 +9,7 @@ import sys
 
 from roundel import _core
 from roundel._channel import Channel, Message
-from roundel._errors import HorovodInternalError
+from roundel._errors import HorovodInternalError, lost_peer
 from roundel._runtime.launch import Launch
 from roundel._runtime.launchers.board import ask_board
 from roundel._runtime.launchers.variables import rank_and_size
@@ -79,11 +79,10 @@ class Job:
 
     def _report_lost_peer(self) -> None:
         error = getattr(sys, "last_value", None)
-        if isinstance(error, HorovodInternalError) and error.rank is not None:
+        if (peer := lost_peer(error)) is not None:
             with contextlib.suppress(HorovodInternalError):
                 channel = Channel(_core.dial(self.address, self.secret.encode(), 1.0))
-                failure = {"rank": self.rank, "text": f"failed: {error}", "blames": error.rank}
-                channel.send(Message("lost peer", failure=failure))
+                channel.send(Message("lost peer", rank=self.rank, peer=peer, reason=str(error)))
                 channel.socket.settimeout(1.0)
                 channel.receive()  # the launcher hangs up once it has taken note
                 channel.close()
