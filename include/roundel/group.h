@@ -43,8 +43,8 @@ class Receipt {
  public:
   /// Whether the letter has come.
   bool ready() const;
-  /// Returns the letter, once.
-  Letter wait();
+  /// Returns the letter, once. After `limit` it throws instead, and a letter that comes later is unclaimed.
+  Letter wait(Seconds limit = Seconds::max());
 
  private:
   friend class ProcessSet;

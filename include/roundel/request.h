@@ -56,6 +56,7 @@ struct Request {
   /// Set for tensors that live on an accelerator. Once the members agree, it is called on each of them in
   /// the same order, with the result's `splits`. If no member has joined (`all_present`), it may move the
   /// data itself and return true. Otherwise it points `tensors` at host memory and returns false.
+  /// It may send and receive letters, but not start a collective.
   std::function<bool(std::vector<Tensor>& tensors, bool all_present, const std::vector<std::int64_t>& splits)>
       offload;
 };

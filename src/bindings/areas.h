@@ -9,6 +9,7 @@ void bind_errors();
 void bind_net(nanobind::module_& module);
 void bind_process_set(nanobind::module_& module);
 void bind_group(nanobind::module_& module);
+void bind_background(nanobind::module_& module);
 void bind_data(nanobind::module_& module);
 
 }  // namespace roundel::bindings

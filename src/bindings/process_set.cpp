@@ -174,8 +174,8 @@ void send(ProcessSet& set, int rank, std::int64_t tag, nb::handle data) {
   without_gil([&] { set.send(rank, tag, {static_cast<const std::byte*>(tensor.input), size}); });
 }
 
-nb::object wait_for_letter(Receipt& receipt) {
-  Letter letter = without_gil([&] { return receipt.wait(); });
+nb::object wait_for_letter(Receipt& receipt, std::optional<double> timeout) {
+  Letter letter = without_gil([&] { return receipt.wait(timeout ? Seconds{*timeout} : Seconds::max()); });
   return nb::make_tuple(letter.source, memory_of(std::move(letter.data), letter.size));
 }
 
@@ -188,7 +188,9 @@ void bind_process_set(nb::module_& module) {
   module.def("register_tensor_type", register_tensor_type);
 
   nb::class_<Pending>(module, "Pending").def("ready", &Pending::ready).def("wait", &Pending::wait);
-  nb::class_<Receipt>(module, "Receipt").def("ready", &Receipt::ready).def("wait", wait_for_letter);
+  nb::class_<Receipt>(module, "Receipt")
+      .def("ready", &Receipt::ready)
+      .def("wait", wait_for_letter, "timeout"_a = nb::none());
   nb::class_<ProcessSet>(module, "ProcessSet")
       .def_prop_ro("ranks", &ProcessSet::ranks)
       .def_prop_ro("index", &ProcessSet::index)

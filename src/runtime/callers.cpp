@@ -18,16 +18,28 @@ struct Caller {
 };
 
 thread_local Caller caller;
+thread_local bool offloading = false;
+thread_local bool in_background = false;
 
 }  // namespace
 
-CallScope::CallScope(unsigned forks) {
+CallScope::CallScope(unsigned forks, Errand errand) {
   if (forks != net::fork_count()) throw Error("a forked child cannot use its parent's group");
-  if (caller.inside) throw Error("a collective was called from within another, perhaps by a signal handler");
-  caller.inside = true;
+  if (offloading && errand == Errand::kLetter) return;
+  if (offloading || caller.inside)
+    throw Error("a collective was called from within another, perhaps by a signal handler");
+  caller.inside = outermost_ = true;
 }
 
-CallScope::~CallScope() { caller.inside = false; }
+CallScope::~CallScope() {
+  if (outermost_) caller.inside = false;
+}
+
+OffloadScope::OffloadScope() { offloading = true; }
+OffloadScope::~OffloadScope() { offloading = false; }
+
+void mark_background_thread() { in_background = true; }
+bool is_background_thread() { return in_background; }
 
 void note_caller() { std::ignore = caller.inside; }
 

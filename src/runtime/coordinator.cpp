@@ -100,8 +100,10 @@ void Coordinator::watch_for_stalls() {
     for (const Stall& stall : stalls) {
       const Seconds age = now - stall.since;
       if (past(age, options_.stall_limit)) {
-        return hub_.fail({describe(stall, age) + ", which is past HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
-                          stall.missing.front()});
+        return hub_.fail(
+            {describe(stall, age) +
+                 ", which is past HOROVOD_STALL_SHUTDOWN_TIME_SECONDS or the process group's timeout",
+             stall.missing.front()});
       }
       if (past(age, options_.stall_warning) && warnings.size() < kStallsShown)
         warnings.push_back(describe(stall, age));

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "collective/adasum.h"
+#include "runtime/callers.h"
 
 namespace roundel::runtime {
 namespace {
@@ -52,7 +53,10 @@ bool Executor::run(Request& request, std::uint64_t digest, bool all_present, Res
   if (plain_allreduce && !request.offload) return allreduce(request);
 
   if (!count_rows(request, result) || !communicator_.agree()) return false;
-  if (request.offload && request.offload(request.tensors, all_present, result.splits)) return true;
+  if (request.offload) {
+    const OffloadScope scope;
+    if (request.offload(request.tensors, all_present, result.splits)) return true;
+  }
   if (plain_allreduce) return allreduce(request);
   switch (request.kind) {
     case Kind::kAllreduce:

@@ -24,7 +24,7 @@ bool Handle::ready() const { return operation_->done; }
 Result Handle::wait() { return scheduler_->wait(*operation_); }
 
 bool Receipt::ready() const { return claim_->met; }
-Letter Receipt::wait() { return mailbox_->wait(*claim_); }
+Letter Receipt::wait(Seconds limit) { return mailbox_->wait(*claim_, limit); }
 
 const std::vector<int>& ProcessSet::ranks() const { return scheduler_->ranks(); }
 int ProcessSet::index() const { return scheduler_->index(); }

@@ -19,10 +19,14 @@ bool meets(const Claim& claim, const Envelope& envelope, int source) {
          std::ranges::binary_search(claim.sources, source);
 }
 
+std::string describe(const Claim& claim) {
+  return concat("a message with tag ", claim.tag, " from ", name_ranks(claim.sources));
+}
+
 }  // namespace
 
 void Mailbox::send(int rank, std::uint64_t channel, std::int64_t tag, ConstBytes bytes) {
-  const CallScope scope(context_->forks);
+  const CallScope scope(context_->forks, Errand::kLetter);
   const Envelope envelope{channel, tag, bytes.size()};
   std::unique_lock lock(mutex_);
   ++letters_sent_;
@@ -68,7 +72,7 @@ void Mailbox::write(Outlet& outlet, int rank, const Envelope& envelope, ConstByt
 }
 
 std::shared_ptr<Claim> Mailbox::claim(std::vector<int> sources, std::uint64_t channel, std::int64_t tag) {
-  const CallScope scope(context_->forks);
+  const CallScope scope(context_->forks, Errand::kLetter);
   auto claim = std::make_shared<Claim>();
   claim->channel = channel;
   claim->tag = tag;
@@ -84,15 +88,19 @@ std::shared_ptr<Claim> Mailbox::claim(std::vector<int> sources, std::uint64_t ch
   return claim;
 }
 
-Letter Mailbox::wait(Claim& claim) {
-  const CallScope scope(context_->forks);
+Letter Mailbox::wait(Claim& claim, Seconds limit) {
+  const CallScope scope(context_->forks, Errand::kLetter);
   std::unique_lock lock(mutex_);
   if (std::exchange(claim.collected, true)) throw std::invalid_argument("this letter was already waited for");
-  awaited_.push_back(&claim);
+  if (!is_background_thread()) awaited_.push_back(&claim);
+  const net::Deadline deadline = net::after(limit);
   try {
     std::optional<net::Deadline> unwatched_deadline;
-    while (!delivered_.wait_for(lock, net::kCheckInterval, [&] { return claim.met.load(); })) {
+    while (!delivered_.wait_until(lock, std::min(deadline, net::after(net::kCheckInterval)),
+                                  [&] { return claim.met.load(); })) {
       if (const std::optional<Error> error = obstacle(claim)) throw Error(*error);
+      if (net::Clock::now() >= deadline)
+        throw Error(concat("timed out after ", limit.count(), " s waiting for ", describe(claim)));
       if (context_->health.has_left(0)) {  // Nobody watches the ranks any more.
         if (!unwatched_deadline) unwatched_deadline = net::after(context_->options.timeout);
         if (net::Clock::now() >= *unwatched_deadline) throw net::left(0).error();
@@ -186,9 +194,7 @@ void Mailbox::deliver(Parcel parcel) {
 
 void Mailbox::report(Status& status) const {
   const std::lock_guard lock(mutex_);
-  for (const Claim* claim : awaited_) {
-    status.waits.push_back(concat("a message with tag ", claim->tag, " from ", name_ranks(claim->sources)));
-  }
+  for (const Claim* claim : awaited_) status.waits.push_back(describe(*claim));
   status.expects_letter = !awaited_.empty();
   status.letters_sent = letters_sent_;
   for (const auto& [source, letters] : received_) status.letters_received += letters;

@@ -38,7 +38,7 @@ class Mailbox {
 
   void send(int rank, std::uint64_t channel, std::int64_t tag, ConstBytes bytes);
   std::shared_ptr<Claim> claim(std::vector<int> sources, std::uint64_t channel, std::int64_t tag);
-  Letter wait(Claim& claim);
+  Letter wait(Claim& claim, Seconds limit);
 
   /// Takes a sender's socket.
   void admit(net::Arrival arrival);

@@ -82,6 +82,7 @@ Result Scheduler::await(Lock& lock, Operation& operation) {
     if (!operation.request.name.empty()) names_.erase({operation.request.kind, operation.request.name});
     dispatch();
   };
+  operation.holds_up_program = !is_background_thread();
   awaited_.push_back(&operation);
   try {
     while (!operation.done) can_drive() ? drive(lock, false) : doze(lock, operation);
@@ -144,6 +145,7 @@ void Scheduler::report(Status& status) const {
   status.sets.push_back(
       {channel_, rounds_, running_ != nullptr ? label_of(running_->kind, running_->name) : ""});
   for (const Operation* operation : awaited_) {
+    if (!operation->holds_up_program) continue;
     const Request& request = operation->request;
     std::string label = request.finished ? "the end of the job" : label_of(request.kind, request.name);
     if (channel_ != net::kWorldChannel) label += concat(" among ", name_ranks(ranks_));

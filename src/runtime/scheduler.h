@@ -31,6 +31,7 @@ struct Operation {
   std::exception_ptr error;
   std::atomic<bool> done = false;
   bool collected = false;
+  bool holds_up_program = true;  // False if a background thread waits for it.
 };
 
 class Scheduler {
