@@ -32,6 +32,7 @@ __all__ = [
     "cross_size",
     "finish",
     "form_group",
+    "given_launch",
     "init",
     "is_initialized",
     "local_rank",
@@ -51,6 +52,10 @@ def set_launch(launch: Launch | None) -> None:
     """Make `init` use `launch`, or with None the environment again."""
     global _launch
     _launch = launch
+
+
+def given_launch() -> Launch | None:
+    return _launch
 
 
 def init(comm: Iterable[int] | None = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:

@@ -1,0 +1,140 @@
+"""What a call returns: torch's `Work`, and its future."""
+
+import datetime
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed import Work
+
+from roundel._distributed.queue import Queue
+from roundel._errors import HorovodInternalError
+
+Tensors = list[torch.Tensor]
+Future = torch.futures.Future[Tensors]
+
+NO_LIMIT = datetime.timedelta(0)
+
+_settling = threading.Lock()
+
+
+class Outcome(Work):
+    """Work that has ended, unless a subclass says otherwise."""
+
+    done = True
+    error: BaseException | None = None
+    _future: Future | None = None
+    _promise: Future | None = None  # what `announce` completes
+
+    def __init__(self, outputs: Tensors) -> None:
+        super().__init__()
+        self.outputs = outputs
+
+    def wait(self, timeout: datetime.timedelta = NO_LIMIT) -> bool:
+        if self.error is not None:
+            raise self.error
+        return True
+
+    def is_completed(self) -> bool:
+        return self.done
+
+    def is_success(self) -> bool:
+        return self.error is None
+
+    def exception(self) -> BaseException | None:
+        return self.error
+
+    def result(self) -> Tensors:
+        self.wait()
+        return self.outputs
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def get_future(self) -> Future:
+        with _settling:
+            if self._future is not None:
+                return self._future
+            self._promise = self._new_future()
+            # To C++, `set_exception` looks like a result. Only a callback that raises fails a future.
+            future: Future = self._promise.then(_unwrap)
+            self._future = future
+        if self.done:
+            self.announce()
+        else:
+            self._see_it_ends()
+        return future
+
+    def announce(self) -> None:
+        with _settling:
+            promise, self._promise = self._promise, None
+        if promise is not None:
+            self._keep(promise, self.outputs if self.error is None else self.error)
+
+    def _new_future(self) -> Future:
+        return torch.futures.Future()
+
+    def _keep(self, promise: Future, value: Any) -> None:
+        promise.set_result(value)
+
+    def _see_it_ends(self) -> None:
+        """Nobody may ever call `wait`, since a future can be waited for without it."""
+
+
+def _unwrap(promise: Future) -> Tensors:
+    value = promise.value()
+    if isinstance(value, BaseException):
+        raise value
+    return value
+
+
+class Collective(Outcome):
+    done = False
+
+    def __init__(self, queue: Queue, action: Callable[[], object], outputs: Tensors) -> None:
+        super().__init__(outputs)
+        self._queue = queue
+        self._action: Callable[[], object] | None = action
+        self._inference = torch.is_inference_mode_enabled()
+
+    def execute(self) -> None:
+        action, self._action = self._action, None  # which lets go of the inputs
+        assert action is not None
+        try:
+            if self._inference == torch.is_inference_mode_enabled():
+                self._perform(action)
+            else:
+                with torch.inference_mode(self._inference):
+                    self._perform(action)
+        except BaseException as error:
+            self.error = error
+            if not isinstance(error, Exception):  # Ctrl-C is for this thread, whichever job it waits for
+                raise
+
+    def wait(self, timeout: datetime.timedelta = NO_LIMIT) -> bool:
+        if not timeout:
+            self._queue.finish(self)
+        elif not self._queue.watch(self, timeout.total_seconds()):
+            raise HorovodInternalError(f"the collective did not end within {timeout.total_seconds():g} s")
+        return super().wait()
+
+    def is_completed(self) -> bool:
+        if not self.done:
+            self._queue.hurry()
+        return self.done
+
+    def _perform(self, action: Callable[[], object]) -> None:
+        action()
+
+    def _see_it_ends(self) -> None:
+        # DDP's reducer has no Python frame, so it seems that backward itself asks. It waits for the future
+        # when backward ends, so doing the work just before that holds up nothing that could have gone on.
+        asker = sys._getframe(1).f_back
+        if asker and asker.f_code.co_name == "_engine_run_backward":
+            engine: Any = torch.autograd.Variable._execution_engine
+            engine.queue_callback(functools.partial(self._queue.finish, self))
+        else:
+            self._queue.hurry()
