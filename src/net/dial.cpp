@@ -36,7 +36,7 @@ class Dialler {
   Dialler(const Call& call, const Check& check) : call_(call), check_(check), deadline_(after(call.timeout)) {
     std::string_view rest = call.address;
     if (const std::size_t slash = rest.find('/'); slash != std::string_view::npos && !rest.starts_with('@')) {
-      std::from_chars(rest.data(), rest.data() + slash, gate_, 16);
+      std::from_chars(std::to_address(rest.begin()), &rest[slash], gate_, 16);
       rest.remove_prefix(slash + 1);
     }
     do {

@@ -110,6 +110,7 @@ std::optional<Arrival> Gate::serve(Seconds limit) {
   const Deadline now = Clock::now();
   std::erase_if(callers_, [&](const Caller& caller) { return !caller.socket || caller.deadline < now; });
   std::vector<pollfd> fds;
+  fds.reserve(callers_.size() + listeners_.size() + 1);
   for (const Caller& caller : callers_) fds.push_back({caller.socket.get(), POLLIN, 0});
   for (const Fd& listener : listeners_) fds.push_back({listener.get(), POLLIN, 0});
   fds.push_back({bell_.fd(), POLLIN, 0});

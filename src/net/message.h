@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
+
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -81,7 +81,7 @@ class Reader {
       value = read<std::uint8_t>() != 0;
     } else if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
       require(sizeof value);
-      std::memcpy(&value, rest_.data(), sizeof value);
+      rest_.copy(reinterpret_cast<char*>(&value), sizeof value);
       rest_.remove_prefix(sizeof value);
     } else if constexpr (requires { typename T::value_type; }) {
       const auto count = read<std::uint32_t>();

@@ -58,11 +58,11 @@ void Coordinator::handle(int rank, Topic topic, net::Reader& reader) {
   }
 }
 
-void Coordinator::enrol(Membership membership) {
+void Coordinator::enrol(const Membership& membership) {
   const std::uint64_t channel = membership.channel;
   if (!membership.ranks.empty()) {
     ++open_members_[channel];
-    sets_.try_emplace(channel, channel, std::move(membership.ranks));
+    sets_.try_emplace(channel, channel, membership.ranks);
   } else if (--open_members_[channel] <= 0) {
     open_members_.erase(channel);
     sets_.erase(channel);

@@ -20,7 +20,7 @@ class Coordinator {
 
  private:
   void handle(int rank, net::Topic topic, net::Reader& reader);
-  void enrol(Membership membership);
+  void enrol(const Membership& membership);
   void issue(const Matchmaker& set, const std::vector<Order>& orders);
   void watch_for_deadlock();
   void watch_for_stalls();

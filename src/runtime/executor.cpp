@@ -18,7 +18,7 @@ constexpr std::size_t kSmallTensor = std::size_t{32} << 10;
 constexpr std::size_t kPack = std::size_t{256} << 10;
 
 std::size_t product(std::span<const std::int64_t> lengths) {
-  return std::accumulate(lengths.begin(), lengths.end(), std::size_t{1}, std::multiplies<>());
+  return std::accumulate(lengths.begin(), lengths.end(), std::int64_t{1}, std::multiplies<>());
 }
 
 std::size_t count_of(const Tensor& tensor) { return product(tensor.shape); }
@@ -42,7 +42,7 @@ std::byte* add_block(Result& result, const Tensor& like, std::size_t rows) {
 }
 
 std::size_t total(std::span<const std::int64_t> rows) {
-  return std::accumulate(rows.begin(), rows.end(), std::size_t{0});
+  return std::accumulate(rows.begin(), rows.end(), std::int64_t{0});
 }
 
 }  // namespace
@@ -129,8 +129,8 @@ bool Executor::allreduce(const Request& request) {
     if (!communicator_.allreduce(reduction, input, output_of(tensor), count_of(tensor))) return false;
   }
 
-  if (!std::ranges::is_sorted(small_, {}, &Tensor::dtype))
-    std::ranges::stable_sort(small_, {}, &Tensor::dtype);
+  // Addresses ascend with positions, so every member gets the same order.
+  std::ranges::sort(small_, {}, [](const Tensor* tensor) { return std::pair(tensor->dtype, tensor); });
   for (auto first = small_.begin(); first != small_.end();) {
     auto end = first;
     for (std::size_t bytes = 0; end != small_.end() && (*end)->dtype == (*first)->dtype && bytes < kPack;

@@ -36,7 +36,7 @@ std::string contrast(const std::vector<Offer>& offers, const Property& property)
   for (const Offer& offer : offers) {
     std::string value = property(offer.signature);
     auto camp = std::ranges::find_if(camps, [&](const auto& other) { return other.first == value; });
-    if (camp == camps.end()) camp = camps.insert(camp, {std::move(value), {}});
+    if (camp == camps.end()) camp = camps.emplace(camp, std::move(value), std::vector<int>());
     camp->second.push_back(offer.rank);
   }
   if (camps.size() == 1) return {};
