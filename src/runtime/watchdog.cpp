@@ -89,8 +89,7 @@ std::optional<Deadlock> Watchdog::deadlock(const std::map<std::uint64_t, Matchma
   for (const auto& [channel, set] : sets) {
     if (can_advance(channel, set.ranks())) return std::nullopt;
   }
-  Deadlock deadlock{"the ranks wait for operations that can never match: " + describe_waits(),
-                          recoverable};
+  Deadlock deadlock{"the ranks wait for operations that can never match: " + describe_waits(), recoverable};
   for (Report& report : reports_) report.changed = report.heard;
   return deadlock;
 }

@@ -16,6 +16,11 @@ constexpr microseconds kYieldTime{1000};
 // With no core to itself, a rank that spins only keeps its peer from running.
 constexpr microseconds kSharedYieldTime{100};
 
+// A yield that takes this long gave the core to a busy thread for its whole time slice, though the data may
+// have come at once. A sleeper would have been woken ahead of that thread, so waits then skip yielding.
+constexpr microseconds kCostlyYield{500};
+constexpr microseconds kYieldPause{200'000};
+
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -55,8 +60,9 @@ void Mesh::idle(Route route, std::size_t bytes, IdleSince& since) {
   const bool shares_core = crowded_ || background_;
   if (!shares_core && waited < kSpinTime) {
     relax();
-  } else if (waited < (shares_core ? kSharedYieldTime : kYieldTime)) {
+  } else if (waited < (shares_core ? kSharedYieldTime : kYieldTime) && now >= yield_again_) {
     ::sched_yield();
+    if (const auto after = net::Clock::now(); after - now > kCostlyYield) yield_again_ = after + kYieldPause;
   } else {
     sleep(route, bytes);
   }

@@ -32,6 +32,7 @@ class Mesh final : public Fabric {
   std::vector<std::unique_ptr<Link>> links_;
   bool crowded_;
   bool background_ = false;
+  net::Deadline yield_again_;
 };
 
 }  // namespace roundel::transport
