@@ -234,8 +234,9 @@ class Operations:
     def _require_received(self, received: list[int], expected: list[int]) -> None:
         for position, (came, room) in enumerate(zip(received, expected, strict=True)):
             if came != room:
+                sender = position % self._size
                 raise HorovodInternalError(
-                    f"rank {position % self._size} sent {came} elements, but rank {self._rank} expected {room}"
+                    f"rank {sender} sent {came} elements, but rank {self._rank} expected {room}"
                 )
 
 

@@ -11,16 +11,20 @@ import itertools
 import math
 import multiprocessing.util
 import sys
+import warnings
 from typing import Any
 
 import torch
 from torch._C._distributed_c10d import ProcessGroup, ReduceOp, Store
 
 from roundel._distributed import NAME, letters
+from roundel._distributed.gpu_work import GpuCollective
 from roundel._distributed.operations import Action, Operations
 from roundel._distributed.queue import GRACE_SECONDS, Queue
 from roundel._distributed.rendezvous import form_group
 from roundel._distributed.work import Collective, Outcome, Tensors
+from roundel.torch._gpu.channel import channel_of, close_channel
+from roundel.torch._gpu.lane import device_of
 
 
 class _Descriptions(ProcessGroup):
@@ -56,6 +60,11 @@ class _Descriptions(ProcessGroup):
 
     def _get_backend(self, device: torch.device) -> Any:
         return self
+
+    get_backend = _get_backend
+
+    def set_timeout(self, timeout: datetime.timedelta) -> None:
+        warnings.warn("a Roundel process group keeps the timeout that it was made with", stacklevel=2)
 
     @property
     def _device_types(self) -> list[torch.device]:
@@ -158,7 +167,8 @@ class RoundelProcessGroup(_Descriptions):
         action = self._operations.alltoall_rows(output, input, output_split_sizes, input_split_sizes)
         return self._start(action, opts, [output], [input])
 
-    # What torch called these before 2.13.
+    # The names that other versions of torch use.
+    gather_into_tensor = gather_single
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single
@@ -198,6 +208,7 @@ class RoundelProcessGroup(_Descriptions):
         """Finish what was started, as programs need not wait for every collective, and leave."""
         try:
             self._queue.drain()
+            close_channel(self._native, failed=self._group.failure() is not None)
         finally:
             self.abort()
 
@@ -205,6 +216,7 @@ class RoundelProcessGroup(_Descriptions):
         self._at_exit.cancel()
         self._group.shutdown()
         self._queue.close()
+        close_channel(self._native, failed=True)
 
     def _exit(self) -> None:
         failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
@@ -214,8 +226,13 @@ class RoundelProcessGroup(_Descriptions):
         self, action: Action, opts: Any, outputs: Tensors, inputs: Tensors | tuple[()] = ()
     ) -> Outcome:
         blocking = not getattr(opts, "asyncOp", True)
-        work = Collective(self._queue, action, outputs)
-        self._queue.add(work, math.inf if blocking else GRACE_SECONDS)
+        tensors = [*outputs, *inputs]
+        if all(tensor.is_cpu for tensor in tensors):
+            work, delay = Collective(self._queue, action, outputs), GRACE_SECONDS
+        else:  # the GPU would stand idle during a delay
+            lane = channel_of(self._native).lane(device_of(tensors))
+            work, delay = GpuCollective(self._queue, action, outputs, lane, lane.admit(tensors)), 0
+        self._queue.add(work, math.inf if blocking else delay)
         if blocking:
             work.wait()
         return self._noted(work)

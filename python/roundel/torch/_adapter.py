@@ -7,6 +7,7 @@ import torch
 from roundel import _core
 from roundel._runtime.calls import Adapter, Call, HostTransfer, Outcome, Transfer, run
 from roundel.torch._autograd import run_recorded
+from roundel.torch._gpu.transfer import GpuTransfer
 
 _CODES = {getattr(torch, name): code for code, name in enumerate(_core.DTYPE_NAMES)}
 
@@ -58,8 +59,7 @@ class _TorchAdapter(Adapter):
     def transfer(self, call: Call, native: _core.ProcessSet) -> Transfer:
         if all(tensor.is_cpu for tensor in call.tensors):
             return HostTransfer(self, call)
-        devices = sorted({str(tensor.device) for tensor in call.tensors})
-        raise ValueError(f"collectives do not support tensors on {' and '.join(devices)}")
+        return GpuTransfer(self, call, native)
 
     def run_differentiably(self, call: Call) -> Outcome:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors):

@@ -1,0 +1,42 @@
+"""A collective on GPU tensors. As on NCCL, waiting for it orders the current stream and not the thread."""
+
+import datetime
+from collections.abc import Callable
+from typing import Any
+
+from roundel._distributed.queue import Queue
+from roundel._distributed.work import NO_LIMIT, Collective, Future, Tensors
+from roundel.torch._gpu.lane import Lane
+
+
+class GpuCollective(Collective):
+    def __init__(
+        self, queue: Queue, action: Callable[[], object], outputs: Tensors, lane: Lane, ready: Any
+    ) -> None:
+        super().__init__(queue, action, outputs)
+        self._lane = lane
+        self._event = ready  # and later, the event that follows the collective
+
+    def wait(self, timeout: datetime.timedelta = NO_LIMIT) -> bool:
+        super().wait(timeout)
+        self._lane.release(self.outputs, self._event)
+        return True
+
+    def is_completed(self) -> bool:
+        return super().is_completed() and (self.error is not None or bool(self._event.query()))
+
+    def _perform(self, action: Callable[[], object]) -> None:
+        with self._lane.after(self._event):
+            action()
+            self._event = self._lane.stream.record_event()
+
+    def _new_future(self) -> Future:
+        return self._lane.platform.new_future(self._lane.device)
+
+    def _keep(self, promise: Future, value: Any) -> None:
+        """The future's readers will wait for the stream that is current now."""
+        with self._lane.after(self._event):
+            promise.set_result(value)
+
+    def _see_it_ends(self) -> None:
+        """It was started at once."""
