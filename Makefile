@@ -1,6 +1,7 @@
 # Every target sets up what it needs: a virtual environment, then the extension, built in place.
 PYTHON ?= python3
 VENV ?= .venv
+TORCH_VERSIONS ?= 2.13.0 2.14.1
 BIN := $(abspath $(VENV))/bin
 BUILD := build/dev
 export PATH := $(BIN):$(PATH)
@@ -8,7 +9,7 @@ export PATH := $(BIN):$(PATH)
 CXX_FILES = $(shell find $(wildcard include src tests benchmarks examples) -name "*.cpp" -o -name "*.h")
 CCACHE := $(shell command -v ccache)
 
-.PHONY: build demo test test-all test-cpp check-packages bench lint format clean
+.PHONY: build demo test test-all test-cpp test-torch-versions check-packages bench lint format clean
 
 $(VENV)/.requirements: requirements-dev.txt
 	@PYTHON=$(PYTHON) scripts/require python compiler openssl
@@ -48,6 +49,9 @@ test: build test-cpp
 test-all: build test-cpp
 	@scripts/require java sshd mpirun namespaces
 	$(BIN)/python -m pytest
+
+test-torch-versions: $(VENV)/.requirements
+	scripts/check-torch-versions $(TORCH_VERSIONS)
 
 check-packages: $(VENV)/.requirements
 	scripts/check-install
