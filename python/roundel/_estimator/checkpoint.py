@@ -78,6 +78,14 @@ class CheckpointFile:
     def write(self, checkpoint: bytes) -> None:
         self.store._write(self.path, checkpoint)
 
+    def write_beside(self, name: str, contents: bytes | None) -> None:
+        """Replace another file in the run's folder, or remove it given None."""
+        path = posixpath.join(posixpath.dirname(self.marker), name)
+        if contents is None:
+            self.store._remove(path)
+        else:
+            self.store._write(path, contents)
+
     @contextlib.contextmanager
     def marked(self) -> Iterator[None]:
         """Keep the marker in place, on the driver. A store that cannot be written fails here, early."""

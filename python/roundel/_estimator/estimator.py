@@ -108,7 +108,7 @@ class Estimator(Parameterized, ABC, Generic[TrainerT, ModelT]):
             )
             fitted.restore(receiver.finish(outcomes[0]))
 
-        sizes = next(outcome.output_sizes for outcome in outcomes if outcome.output_sizes)
+        sizes = next((outcome.output_sizes for outcome in outcomes if outcome.output_sizes), None)
         labels = [label.column for label in plan.labels]
         return self._make_model(
             fitted,
@@ -119,7 +119,7 @@ class Estimator(Parameterized, ABC, Generic[TrainerT, ModelT]):
             label_columns=labels,
             run_id=run_id,
             _metadata={
-                "outputs": describe_outputs(schema, labels, sizes),
+                "outputs": describe_outputs(schema, labels, sizes) if sizes else [],
                 "categories": outcomes[0].categories,
             },
         )

@@ -40,4 +40,4 @@ class Log:
 def scalars_of(summary: dict[str, Any]) -> dict[str, float]:
     """Return the loss and the metrics in one side of a history entry, by name."""
     metrics = {name: value for group in summary["all_metrics"] for name, value in group.items()}
-    return {"loss": summary["loss"], **metrics}
+    return {"loss": summary["loss"], **metrics} if "loss" in summary else metrics

@@ -16,7 +16,7 @@ from roundel._engine import events
 from roundel._engine.failure import InputError
 from roundel._estimator.checkpoint import CheckpointFile, Position
 from roundel._estimator.passes import Passes, Place
-from roundel._estimator.progress import EpochEnded, Stepped
+from roundel._estimator.progress import EpochEnded, FileChanged, Stepped
 from roundel._estimator.tensors import TensorSpec, categories_of, conversion, explained
 from roundel._runtime import collectives, state
 
@@ -68,6 +68,10 @@ class Plan:
         """The tensors of a batch, in the order of its keys."""
         return [*self.features, *self.labels, *([self.sample_weight] if self.sample_weight else [])]
 
+    def loader_keywords(self) -> dict[str, Any]:
+        """Return what makes a loader produce the batches."""
+        return conversion(self.tensors, self.transformation)
+
 
 @dataclasses.dataclass
 class Outcome:
@@ -91,7 +95,7 @@ class Session:
         self._shared_file = plan.file if self._leads and plan.file and plan.file.is_shared() else None
         self._next_report = 0.0 if self._leads and plan.show_progress else float("inf")
 
-        start, keywords = plan.start, conversion(plan.tensors, plan.transformation)
+        start, keywords = plan.start, plan.loader_keywords()
         self.validation: Passes | None = None
         if plan.validation is not None:
             by = "column" if isinstance(plan.validation, str) else "fraction"
@@ -122,6 +126,13 @@ class Session:
         """Return where the run will be when the current epoch has ended."""
         start = self.plan.start
         return Position(start.seed, start.epochs + len(self.outcome.history) + 1, self.training.place())
+
+    def keep_file(self, name: str, contents: bytes | None) -> None:
+        """On rank 0, write a file beside the checkpoint, or remove it given None. It needs a store."""
+        if self._shared_file:
+            self._shared_file.write_beside(name, contents)
+        else:
+            events.send(FileChanged(name, contents))
 
     def end_epoch(self, summary: dict[str, Any], checkpoint: bytes | None) -> None:
         """Record an epoch. Only rank 0 passes a checkpoint. Collective."""

@@ -30,6 +30,14 @@ class EpochEnded:
     checkpoint: bytes | None  # unless rank 0 wrote it to the store
 
 
+@dataclasses.dataclass(frozen=True)
+class FileChanged:
+    """A file that belongs in the run's folder, which rank 0 cannot reach."""
+
+    name: str
+    contents: bytes | None  # None once it is gone
+
+
 class Progress:
     """One bar for a whole fit, on standard error, and a line for each epoch, on standard output."""
 
@@ -44,7 +52,7 @@ class Progress:
         if isinstance(event, Stepped):
             self._advance(event.epoch, event.step, event.steps, event.loss)
         else:
-            self._advance(event.entry["epoch"], event.steps, event.steps, event.entry["train"]["loss"])
+            self._advance(event.entry["epoch"], event.steps, event.steps, event.entry["train"].get("loss"))
             self._print(event.entry)
 
     def close(self) -> None:

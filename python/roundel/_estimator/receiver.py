@@ -4,7 +4,7 @@ import contextlib
 
 from roundel._estimator.logs import Log
 from roundel._estimator.procedure import Outcome, Plan
-from roundel._estimator.progress import EpochEnded, Progress, Stepped
+from roundel._estimator.progress import EpochEnded, FileChanged, Progress, Stepped
 
 
 class Receiver(contextlib.ExitStack):
@@ -23,7 +23,11 @@ class Receiver(contextlib.ExitStack):
                 self._log = Log(self._file.store, folder, plan.start.epochs)
         self.callback(self._progress.close)
 
-    def on_event(self, rank: int, event: Stepped | EpochEnded) -> None:
+    def on_event(self, rank: int, event: Stepped | EpochEnded | FileChanged) -> None:
+        if isinstance(event, FileChanged):
+            assert self._file
+            self._file.write_beside(event.name, event.contents)
+            return
         if isinstance(event, EpochEnded):
             self._epochs_heard += 1
             self._keep(event.checkpoint)

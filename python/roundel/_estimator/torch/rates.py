@@ -21,28 +21,28 @@ class Rates:
         self._set: list[tuple[Any, Any]] = []  # each group's own rate, and the scaled one
 
     def start_epoch(self) -> None:
-        self._multiply()
+        self.multiply()
 
     def updated(self) -> None:
         if self._interval == "step":
-            self._divide()
+            self.divide()
             self._schedule()
-            self._multiply()
+            self.multiply()
 
     def end_epoch(self, monitored: float) -> None:
-        self._divide()
+        self.divide()
         if self._interval == "epoch":
             self._schedule(*([monitored] if isinstance(self._scheduler, ReduceLROnPlateau) else []))
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for group in self._optimizer.param_groups if group.get("lr") is not None]
 
-    def _multiply(self) -> None:
+    def multiply(self) -> None:
         self._set = [(group["lr"], group["lr"] * self._scale) for group in self._groups()]
         for group, (_, scaled) in zip(self._groups(), self._set, strict=True):
             group["lr"] = scaled
 
-    def _divide(self) -> None:
+    def divide(self) -> None:
         # Division would round, so it is only for a rate that the user's code has replaced.
         for group, (own, scaled) in zip(self._groups(), self._set, strict=False):
             group["lr"] = own if group["lr"] is scaled else group["lr"] / self._scale

@@ -48,10 +48,8 @@ def encode(contents: Mapping[str, Any], position: Position) -> bytes:
     return file.getvalue()
 
 
-def restore(
-    checkpoint: bytes, model: nn.Module, optimizer: Optimizer, scheduler: LRScheduler | None
-) -> tuple[Position, dict[str, Any]]:
-    """Load a checkpoint into these objects. Return its position, and all its contents."""
+def decode(checkpoint: bytes) -> tuple[Position, dict[str, Any]]:
+    """Undo `encode`, or raise saying why that cannot be done."""
     try:
         saved = torch.load(io.BytesIO(checkpoint), map_location="cpu", weights_only=True)
     except Exception as error:
@@ -61,6 +59,14 @@ def restore(
     position = Position.from_json(saved["roundel"])
     if damaged := zipfile.ZipFile(io.BytesIO(checkpoint)).testzip():  # torch does not read its checksums
         raise ValueError(f"it is damaged: the checksum of {damaged} is wrong")
+    return position, saved
+
+
+def restore(
+    checkpoint: bytes, model: nn.Module, optimizer: Optimizer, scheduler: LRScheduler | None
+) -> tuple[Position, dict[str, Any]]:
+    """Load a checkpoint into these objects. Return its position, and all its contents."""
+    position, saved = decode(checkpoint)
     given = {"optimizer": optimizer, "scheduler": scheduler}
     for role, ours in given.items():
         theirs, name = saved.get(f"{role}_class", "none"), "none" if ours is None else type(ours).__name__

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import pickle
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,16 +14,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from roundel._estimator.checkpoint import Position
 from roundel._estimator.passes import Passes
 from roundel._estimator.procedure import Session
-from roundel._estimator.torch import modules, pickling, state
+from roundel._estimator.torch import modules, pickling, ranks, state
 from roundel._estimator.torch.monitor import Monitor
 from roundel._estimator.torch.objective import Objective
 from roundel._estimator.torch.rates import Rates
 from roundel._estimator.torch.updates import CustomUpdates, Updates, find_stand_in
-from roundel._runtime import collectives
 from roundel._runtime.compression import Compressor
-from roundel._runtime.objects import allgather_object
 from roundel._runtime.state import rank, size
-from roundel.torch import DistributedOptimizer, broadcast_parameters
+from roundel.torch import DistributedOptimizer
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -55,12 +52,7 @@ class TorchTrainer:
         return position
 
     def check(self, session: Session) -> None:
-        if self.use_gpu is not False and torch.cuda.is_available():
-            if self.use_gpu:
-                raise ValueError("use_gpu=True is not supported yet; give use_gpu=False to train on the CPU")
-            warnings.warn(
-                "this worker has a GPU, but trains on the CPU; use_gpu=False hides this", stacklevel=1
-            )
+        ranks.check_device(self.use_gpu)
         modules.check_batch_norm(self.model.train(), session.training.rows_by_step, session.plan.batch_size)
 
     def train(self, session: Session) -> None:
@@ -69,7 +61,7 @@ class TorchTrainer:
             updates = self._prepare(session)
             rates = Rates(self.optimizer, session.lr_scale, self.scheduler, self.scheduler_interval)
             finite = modules.finite_parameters(self.model)
-            self._seed(session)
+            ranks.seed(session.plan, self.random_states, self.random_seed)
             for epoch in range(session.plan.epochs):
                 rates.start_epoch()
                 summary = {"train": self._train_epoch(session, updates, rates)}
@@ -78,7 +70,7 @@ class TorchTrainer:
                         f"the parameter {min(spoilt)!r} is not finite after step {session.training.steps} "
                         f"of epoch {epoch + 1}"
                     )
-                self._synchronize_buffers(session)
+                ranks.synchronize_buffers(self.model, sum(session.training.rows_by_step))
                 if session.validation is not None:
                     summary["validation"] = self._validate(session, session.validation)
                 rates.end_epoch(self.monitor.value(summary))
@@ -105,20 +97,11 @@ class TorchTrainer:
         stand_in = find_stand_in(session.training)
         return CustomUpdates(self.model, optimizer, self.objective, each, self.minibatch_fn, stand_in)
 
-    def _seed(self, session: Session) -> None:
-        start = session.plan.start
-        if len(self.random_states) == size() and self.random_seed == start.seed:
-            torch.set_rng_state(self.random_states[rank()])
-        else:
-            # The user's seed is the same on every rank, as in Horovod. A drawn one need not be.
-            offset = 0 if session.plan.seed_was_given else rank()
-            torch.manual_seed(start.seed + start.epochs * size() + offset)
-
     def _train_epoch(self, session: Session, updates: Updates, rates: Rates) -> dict[str, Any]:
         self.model.train()
-        sums, seen, ranks, last = self.objective.new_sums(), 0, size(), session.training.steps
+        sums, seen, workers, last = self.objective.new_sums(), 0, size(), session.training.steps
         for step, (batch, rows, share) in enumerate(session.training.epoch(), 1):
-            if taken := updates.take(step - 1, batch, share * ranks):
+            if taken := updates.take(step - 1, batch, share * workers):
                 _check_finite(taken[2], "loss", step, session)
                 self.objective.record(*taken, rows, sums)
                 seen += rows
@@ -142,19 +125,12 @@ class TorchTrainer:
                 seen += rows
         return objective.summarize(session.means(sums, seen))
 
-    def _synchronize_buffers(self, session: Session) -> None:
-        """Copy them from the rank with the most rows. Not every buffer can be averaged."""
-        stored = self.model.state_dict().keys()  # the others are caches, whose shapes may differ
-        if buffers := {name: buffer for name, buffer in self.model.named_buffers() if name in stored}:
-            rows = allgather_object(sum(session.training.rows_by_step))
-            broadcast_parameters(buffers, root_rank=rows.index(max(rows)))
-
     def _checkpoint(self, session: Session) -> bytes | None:
-        random_states = collectives.allgather(torch.get_rng_state().numpy()[None])
+        random_states = ranks.random_states()
         if rank() != 0:
             return None
         contents = state.state_of(self.model, self.optimizer, self.scheduler)
-        contents["random_states"] = [torch.tensor(row) for row in random_states]
+        contents["random_states"] = random_states
         if self.monitor.best is not None:
             contents["best"] = self.monitor.best
         return state.encode(contents, session.position())
