@@ -59,8 +59,8 @@ std::size_t ShmLink::send(ConstBytes head, ConstBytes tail) {
   if (size == 0) return 0;
   std::byte* const at = outgoing_.data() + (written_ & (capacity_ - 1));
   const std::size_t from_head = std::min(size, head.size());
-  copy_bytes(at, head.data(), from_head);
-  copy_bytes(at + from_head, tail.data(), size - from_head);
+  copier_.copy(at, head.data(), from_head);
+  copier_.copy(at + from_head, tail.data(), size - from_head);
   mine_.written.store(written_ += size);
   wake_peer(kForBytes);
   return size;

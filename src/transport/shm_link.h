@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "net/segment.h"
+#include "transport/copier.h"
 #include "transport/link.h"
 
 namespace roundel::transport {
@@ -47,6 +48,7 @@ class ShmLink final : public Link {
   net::Mapping incoming_;
   Side& mine_;
   Side& peer_;
+  Copier copier_;
   // Private copies, so that a shared word is touched only when it has to be.
   std::uint64_t written_ = 0;
   std::uint64_t read_ = 0;

@@ -79,5 +79,19 @@ TEST_P(LinkTest, WhatWasSentOutlivesItsSender) {
 
 INSTANTIATE_TEST_SUITE_P(Both, LinkTest, testing::Bool());
 
+TEST(CopyPastCache, WritesExactlyItsBytesAtAnyAlignment) {
+  std::vector<std::byte> source(300);
+  for (std::size_t i = 0; i < source.size(); ++i) source[i] = static_cast<std::byte>(i % 255 + 1);
+  for (std::size_t offset = 0; offset < 64; ++offset) {
+    for (std::size_t size = 0; size < 200; ++size) {
+      std::vector<std::byte> copy(300);
+      std::vector<std::byte> expected(300);
+      copy_past_cache(copy.data() + offset, source.data() + 3, size);
+      copy_bytes(expected.data() + offset, source.data() + 3, size);
+      ASSERT_TRUE(copy == expected) << offset << ' ' << size;
+    }
+  }
+}
+
 }  // namespace
 }  // namespace roundel::transport
