@@ -40,20 +40,20 @@ class Workload:
     model: Callable[[], nn.Module]
     batch_shape: tuple[int, ...]
     optimizer: Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
-    classes: int = 0
+    categories: int = 0
 
 
 SGD = functools.partial(torch.optim.SGD, lr=1e-4)
 WORKLOADS = {
     "linear": Workload(lambda: nn.Linear(24, 1), (5, 24), SGD),
     "taxi": Workload(taxi, (64, 21), functools.partial(torch.optim.Adam, lr=1e-5, fused=True)),
-    "mnist": Workload(mnist, (64, 1, 28, 28), functools.partial(SGD, momentum=0.5), classes=10),
+    "mnist": Workload(mnist, (64, 1, 28, 28), functools.partial(SGD, momentum=0.5), categories=10),
     "wide": Workload(wide, (64, 1024), SGD),
 }
 # DDP is shown at the better of these. With neither does it send buffers, which Roundel does not either.
 DDP_SETTINGS = [
-    {"broadcast_buffers": False},
-    {"broadcast_buffers": False, "gradient_as_bucket_view": True, "static_graph": True},
+    {"forward_sync_buffers": False},
+    {"forward_sync_buffers": False, "gradient_as_bucket_view": True, "static_graph": True},
 ]
 
 
@@ -68,8 +68,10 @@ class Trainer:
         torch.manual_seed(hvd.rank() + 1)
         rows = workload.batch_shape[0]
         self.inputs = torch.randn(workload.batch_shape)
-        self.labels = torch.randint(workload.classes, (rows,)) if workload.classes else torch.randn(rows, 1)
-        self.loss = nn.functional.cross_entropy if workload.classes else nn.functional.mse_loss
+        self.labels = (
+            torch.randint(workload.categories, (rows,)) if workload.categories else torch.randn(rows, 1)
+        )
+        self.loss = nn.functional.cross_entropy if workload.categories else nn.functional.mse_loss
 
     def __call__(self) -> None:
         self.optimizer.zero_grad()
