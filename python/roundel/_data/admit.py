@@ -41,7 +41,7 @@ def _children(type: pa.DataType) -> list[pa.DataType]:
 
 
 def is_too_deep(type: pa.DataType, allowed: int = MAX_NESTING) -> bool:
-    allowed -= pa.types.is_nested(type)
+    allowed -= type.num_fields > 0
     return allowed < 0 or any(is_too_deep(child, allowed) for child in _children(type))
 
 

@@ -74,7 +74,7 @@ def _number_type(type: pa.DataType) -> pa.DataType:
 def _kind_of(type: pa.DataType) -> Kind:
     types = pa.types
     if types.is_dictionary(type):
-        return Kind.UNSUPPORTED if types.is_nested(type.value_type) else Kind.CATEGORY
+        return Kind.UNSUPPORTED if type.value_type.num_fields else Kind.CATEGORY
     if types.is_string(type) or types.is_large_string(type) or str(type) == "string_view":
         return Kind.TEXT
     if types.is_binary(type) or types.is_large_binary(type) or types.is_fixed_size_binary(type):

@@ -37,7 +37,7 @@ def draw(type, rng, nulls):
         return None
     if pa.types.is_struct(type):
         return {"f": draw(type[0].type, rng, nulls)}
-    if pa.types.is_nested(type):
+    if type.num_fields:
         return [
             draw(type.value_type, rng, nulls) for _ in range(getattr(type, "list_size", rng.randrange(4)))
         ]
@@ -57,7 +57,7 @@ def plain(scalar, shard, name):
         return None
     if pa.types.is_struct(scalar.type):
         return plain(scalar[0], shard, name)
-    if pa.types.is_nested(scalar.type):
+    if scalar.type.num_fields:
         return [plain(item, shard, name) for item in scalar.values]
     if scalar.type == CATEGORY:
         return shard.categories(name).index(scalar.as_py())

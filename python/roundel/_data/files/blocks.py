@@ -129,7 +129,7 @@ class _Parser:
         columns = self._cells(text, self._chosen)
         if columns is None:
             return None
-        if _blank(columns).true_count:  # A row is blank only if the other columns are too.
+        if pc.any(_blank(columns)).as_py():  # A row is blank only if the other columns are too.
             whole = columns if len(columns) == len(self._names) else self._cells(text, self._names)
             keep = pc.invert(_blank(whole or columns))
             columns = [column.filter(keep) for column in columns]
@@ -184,6 +184,6 @@ def _blank(columns: list[pa.Array]) -> pa.Array:
     for column in columns:
         empty = pc.equal(pc.binary_length(pc.ascii_trim_whitespace(column.view(pa.string()))), 0)
         blank = empty if blank is None else pc.and_(blank, empty)
-        if blank.true_count == 0:
+        if not pc.any(blank).as_py():
             break
     return blank

@@ -99,7 +99,7 @@ TEXT, UNDECODABLE = "text", "undecodable"
 def _tidy(cells: pa.Array) -> pa.Array:
     cells = pc.utf8_trim_whitespace(cells)
     is_null = pc.is_in(cells, pa.array(_NULLS))
-    return pc.if_else(is_null, None, cells) if is_null.true_count else cells
+    return pc.if_else(is_null, None, cells) if pc.any(is_null).as_py() else cells
 
 
 def _fits(notation: _Notation, cells: pa.Array) -> bool:
