@@ -88,6 +88,12 @@ def test_all_the_variants_can_share_a_folder(tmp_path):
         ("a,b\n,x\n,\nNA,NA\n1,\n", {"a": [None, None, 1], "b": ["x", "NA", ""]}),
         (f"a,b\n{2**53 + 1},{2**64 - 1}\n,1\n", {"a": [2**53 + 1, None], "b": [2**64 - 1, 1]}),
         ('a,b\n1,5" nail\n2," two\nlines "\n', {"a": [1, 2], "b": ['5" nail', " two\nlines "]}),
+        ('a\n1\n""\n \n\n2\n', {"a": [1, None, 2]}),
+        ("Title\n\na\n1\n2\n", {"a": [1, 2]}),
+        ("a\n\nNA\n2\n", {"a": [None, 2]}),
+        ("Report;2024\n\nx;y\n1,5;2\n", {"x": [1.5], "y": [2]}),
+        ("# made by hand, in May\na,b\n1,2\n", {"a": [1], "b": [2]}),
+        ("a,b,\nx,y,\nz,w,q\n", {"a": ["x", "z"], "b": ["y", "w"], "column_3": ["", "q"]}),
         ("a,b\nTotal,1\nTotal,2\n", {"a": ["Total", "Total"], "b": [1, 2]}),
     ],
 )

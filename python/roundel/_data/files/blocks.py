@@ -132,6 +132,8 @@ class _Parser:
         if pc.any(_blank(columns)).as_py():  # A row is blank only if the other columns are too.
             whole = columns if len(columns) == len(self._names) else self._cells(text, self._names)
             keep = pc.invert(_blank(whole or columns))
+            if len(self._names) == 1:  # Arrow has skipped empty lines, so an empty cell was "": a null.
+                keep = pc.or_(keep, pc.equal(pc.binary_length(columns[0]), 0))
             columns = [column.filter(keep) for column in columns]
         self._line += text.count(self._dialect.newline)
         return columns

@@ -4,11 +4,14 @@ import csv
 import itertools
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+NULLS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "None", "\\N"]
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 500
+_MAX_TITLE_ROWS = 5
 _NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _DECIMAL = re.compile(r"[+-]?(?:\d*|\d{1,3}(?:[.,]\d{3})+)([.,])\d+(?:[eE][+-]?\d+)?")
@@ -77,14 +80,26 @@ def _rows(lines: list[bytes], delimiter: str) -> list[_Row]:
     return rows
 
 
+def _commonest(values: Iterable[int]) -> int:
+    counts = Counter(values)
+    return max(counts, key=lambda value: (counts[value], value))
+
+
 def _guess(rows: list[_Row], delimiter: str) -> _Guess:
-    widths = Counter(len(row.cells) for row in rows)
-    width = max(widths, key=lambda width: (widths[width], width))
-    extent = max(row.extent for row in rows if len(row.cells) == width)
-    first = next(i for i, row in enumerate(rows) if len(row.cells) == width and row.extent == extent)
+    width = _commonest(len(row.cells) for row in rows)
+    extent = _commonest(row.extent for row in rows if len(row.cells) == width)
+    first = next(i for i, row in enumerate(rows) if len(row.cells) == width and row.extent >= extent)
 
     def at(index: int) -> _Guess:
         return _Guess(delimiter, rows[index - 1] if index else None, rows[index], rows[index + 1 :])
+
+    # A title can be as wide as the table. It then takes a blank line or a # to tell it from the header.
+    data = next((i for i in range(first + 1, len(rows)) if any(rows[i].numbers)), 0)
+    if first + 2 <= data <= first + _MAX_TITLE_ROWS:
+        above, header = rows[data - 2 : data]
+        is_set_off = header.end_line > above.end_line + 1 or above.cells[0].startswith("#")
+        if is_set_off and len(header.cells) == width and not set(header.cells) & set(NULLS):
+            return at(data - 1)
 
     # A header that leaves the last columns unnamed is shorter than the first full row, which is then data.
     while first > 0 and any(rows[first].numbers) and not at(first).has_names and rows[first - 1].extent > 1:

@@ -12,9 +12,8 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from roundel._data.files.dialect import Dialect
+from roundel._data.files.dialect import NULLS, Dialect
 
-_NULLS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "None", "\\N"]
 _SPACES = " \u00a0\u202f'"  # Between thousands.
 _LOOKS_TYPED = (
     r"(?i)^([+-]?\d*([.,]\d{3})*([.,]\d*)?(e[+-]?\d+)?|true|false"
@@ -98,7 +97,7 @@ TEXT, UNDECODABLE = "text", "undecodable"
 
 def _tidy(cells: pa.Array) -> pa.Array:
     cells = pc.utf8_trim_whitespace(cells)
-    is_null = pc.is_in(cells, pa.array(_NULLS))
+    is_null = pc.is_in(cells, pa.array(NULLS))
     return pc.if_else(is_null, None, cells) if pc.any(is_null).as_py() else cells
 
 
