@@ -72,6 +72,10 @@ class Cluster:
         """Whether the executors are all on the driver's host."""
         return self._master.startswith("local") or len(set(self._hosts())) == 1
 
+    def memory_variables(self) -> dict[str, str]:
+        """A shard's default limit follows the executor's size, which Spark sets only on Kubernetes."""
+        return {} if self._is_local else {"SPARK_EXECUTOR_MEMORY": f"{self._jvm_context.executorMemory()}m"}
+
     def feeds_barrier_stage(self, df: DataFrame, size: int) -> bool:
         """Whether `df` can be read by `size` barrier tasks as it is.
 

@@ -96,7 +96,7 @@ class _Job:
             self.size,
             relay.address,
             relay.secret,
-            options.worker_environment(),
+            self._cluster.memory_variables() | options.worker_environment(),
             _project_path(),
             options.timeout(),
             options.interfaces(),
