@@ -17,6 +17,7 @@ from pyspark.sql.types import StructField, StructType, UserDefinedType
 
 from roundel._estimator.outputs import VECTOR
 from roundel._estimator.predictor import Predictor
+from roundel.spark import _columns
 
 # Spark reuses its Python workers but unpickles the function for each task, so the models are kept here.
 _loaded: collections.OrderedDict[bytes, Predictor] = collections.OrderedDict()
@@ -50,22 +51,28 @@ def append_spark_predictions(df: DataFrame, predictor: Predictor) -> DataFrame:
     append = _through_udf if hasattr(sql, "arrow_udf") else _through_map
     df = append(df, shipped, predictor.columns, added)
     vectors = [output.name for output in predictor.outputs if output.type == VECTOR]
-    return df.withColumns({name: array_to_vector(_column(name)) for name in vectors})
+    return (
+        df.withColumns({name: array_to_vector(sql.col(_quoted(name))) for name in vectors}) if vectors else df
+    )
 
 
 def _through_udf(df: DataFrame, shipped: _Shipped, features: list[str], added: StructType) -> DataFrame:
-    """Only the features cross to Python; the other columns stay in the JVM."""
+    """Only the features cross to Python, bundled as they are for fit. The other columns stay in the JVM."""
+    _, layout = _columns.choose(df, features)
 
-    def predict(*columns: pa.Array) -> pa.Array:
-        predictions = shipped.load()(pa.RecordBatch.from_arrays(list(columns), features))
-        return pa.StructArray.from_arrays(predictions, added.names)
+    def predict(*bundles: pa.Array) -> pa.Array:
+        sent = pa.RecordBatch.from_arrays(list(bundles), [str(i) for i in range(len(bundles))])
+        (batch,) = layout.restore([sent])
+        return pa.StructArray.from_arrays(shipped.load()(batch), added.names)
 
-    def plain(name: str) -> Column:
-        wrapped = isinstance(df.schema[name].dataType, UserDefinedType)
-        return sql.unwrap_udt(_column(name)) if wrapped else _column(name)
+    def bundle(names: list[str]) -> Column:
+        if len(names) > 1:
+            return sql.expr(f"array({', '.join(map(_quoted, names))})")
+        column = sql.col(_quoted(names[0]))
+        return sql.unwrap_udt(column) if isinstance(df.schema[names[0]].dataType, UserDefinedType) else column
 
     udf: Any = sql.arrow_udf(predict, added)  # type: ignore[attr-defined]
-    predictions = udf(*map(plain, features))
+    predictions = udf(*(bundle([features[i] for i in places]) for places in layout.bundles))
     return df.select("*", *(predictions[name].alias(name) for name in added.names))
 
 
@@ -86,6 +93,6 @@ def _through_map(df: DataFrame, shipped: _Shipped, features: list[str], added: S
     return renamed.mapInArrow(predict, plain).toDF(*(field.name for field in fields))
 
 
-def _column(name: str) -> Column:
-    """The column of exactly this name, dots and all."""
-    return sql.col("`" + name.replace("`", "``") + "`")
+def _quoted(name: str) -> str:
+    """What names exactly this column, dots and all."""
+    return "`" + name.replace("`", "``") + "`"

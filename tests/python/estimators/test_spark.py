@@ -194,6 +194,23 @@ def test_transform_keeps_every_column_and_loads_once_per_worker(spark, tmp_path,
     assert model.transform(df.where("n < 0")).collect() == []
 
 
+def test_many_scalar_features_reach_the_model_in_order(spark):
+    class SideBySide(nn.Module):
+        def forward(self, *columns):
+            return torch.stack(columns, 1)
+
+    names = ["e", "a.b", "whole", "c`", "d e"]
+    rows = [(1.0 + i, 2.0, 3, 4.0, -5.0 * i) for i in range(3)]
+    df = spark.createDataFrame(rows).toDF(*names).coalesce(1)
+    model = TorchModel(
+        model=SideBySide(), feature_columns=names[::-1], input_shapes=[[-1]] * 5, label_columns=["y"]
+    )
+
+    assert [row.y__output for row in model.transform(df).collect()] == [
+        DenseVector(row[::-1]) for row in rows
+    ]
+
+
 def test_transform_of_a_stream(spark, tmp_path):
     spark.range(5).write.parquet(f"{tmp_path}/rows")
     stream = spark.readStream.schema("id long").parquet(f"{tmp_path}/rows")
