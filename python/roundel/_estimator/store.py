@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import posixpath
+import re
 import tempfile
 import uuid
 from collections.abc import Callable, Mapping
@@ -31,7 +32,9 @@ class Store:
 
     @staticmethod
     def create(prefix_path: PathLike, *args: Any, **kwargs: Any) -> "FilesystemStore":
-        """Return the store that suits `prefix_path`. The other arguments are `FilesystemStore`'s."""
+        """Return the store that suits `prefix_path`. The other arguments go to its class."""
+        if os.fspath(prefix_path).startswith("hdfs://"):
+            return HDFSStore(prefix_path, *args, **kwargs)
         if "DATABRICKS_RUNTIME_VERSION" in os.environ and DBFSLocalStore.matches_dbfs(prefix_path):
             return DBFSLocalStore(prefix_path, *args, **kwargs)
         return FilesystemStore(prefix_path, *args, **kwargs)
@@ -80,7 +83,9 @@ class FilesystemStore(Store):
     def fs(self) -> fsspec.AbstractFileSystem:
         """The fsspec file system. It is opened on use, so a store can be sent to workers."""
         url = "file://" if self._protocol == "file" else self.prefix_path
-        return fsspec.core.url_to_fs(url, **self._storage_options)[0]
+        fs = fsspec.core.url_to_fs(url, **self._storage_options)[0]
+        fs.invalidate_cache()  # other processes write here too
+        return fs
 
     def get_full_path(self, path: PathLike) -> str:
         """Return `path` as a URL; a plain local path is made absolute."""
@@ -227,6 +232,43 @@ class LocalStore(FilesystemStore):
     """A store on the driver's file system. The workers need not see it."""
 
     __module__ = _PUBLIC_MODULE
+
+
+class HDFSStore(FilesystemStore):
+    """A store on HDFS, at `hdfs://host:port/path`, or at `hdfs:///path` or `/path` on the default name node.
+
+    `host` and `port` replace those in the path. `driver` has no effect: pyarrow has only libhdfs.
+    """
+
+    __module__ = _PUBLIC_MODULE
+
+    def __init__(
+        self,
+        prefix_path: PathLike,
+        host: str | None = None,
+        port: int | None = None,
+        user: str | None = None,
+        kerb_ticket: str | None = None,
+        driver: str = "libhdfs",
+        extra_conf: Mapping[str, str] | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        parts = re.fullmatch(r"(?:hdfs://([^/:]*)(?::(\d+))?)?(/.*)", os.fspath(prefix_path))
+        if parts is None:
+            raise ValueError(
+                f"prefix_path must be hdfs://host:port/path, hdfs:///path or /path, not {prefix_path!r}"
+            )
+        host, number = host or parts[1] or "", port or parts[2]
+        self._origin = f"hdfs://{host or 'default'}:{number}" if number else f"hdfs://{host}"
+        super().__init__(self._origin + parts[3], *args, **kwargs)
+        given = {"user": user, "kerb_ticket": kerb_ticket, "extra_conf": extra_conf}
+        self._storage_options |= {name: value for name, value in given.items() if value is not None}
+
+    def get_full_path(self, path: PathLike) -> str:
+        """Return `path` as a URL; a plain path is on this store's name node."""
+        path = os.fspath(path)
+        return self._origin + path if path.startswith("/") else super().get_full_path(path)
 
 
 class DBFSLocalStore(FilesystemStore):

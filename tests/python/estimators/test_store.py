@@ -5,9 +5,11 @@ import pickle
 import subprocess
 import sys
 
+import fsspec.implementations.arrow
+import pyarrow.fs
 import pytest
 
-from roundel.spark.common.store import DBFSLocalStore, FilesystemStore, LocalStore, Store
+from roundel.spark.common.store import DBFSLocalStore, FilesystemStore, HDFSStore, LocalStore, Store
 
 
 def test_stores_need_neither_pyspark_nor_torch():
@@ -94,3 +96,53 @@ def test_other_paths_are_not_dbfs(path):
 def test_dbfs_is_not_assumed_outside_databricks(monkeypatch):
     monkeypatch.delenv("DATABRICKS_RUNTIME_VERSION", raising=False)
     assert type(Store.create("/dbfs/x")) is FilesystemStore
+
+
+def test_a_remote_store_copies_a_folder_into_the_run(tmp_path):
+    store = FilesystemStore(f"memory://{tmp_path}")
+    remote = pickle.loads(pickle.dumps(store.to_remote("a", 3)))
+    assert (remote.train_data_path, remote.logs_path) == (
+        store.get_train_data_path(3),
+        store.get_logs_path("a"),
+    )
+    with remote.get_local_output_dir() as folder:
+        LocalStore(folder).write_text(f"{folder}/logs/[x]", "text")
+        remote.sync(folder)
+    assert store.read(f"{store.get_logs_path('a')}/[x]") == b"text"
+    with pytest.raises(NotADirectoryError, match=folder):
+        remote.sync(folder)
+
+
+@pytest.mark.parametrize(
+    ("make", "origin", "address"),
+    [
+        (
+            lambda path: Store.create(f"hdfs://localhost:8020{path}", user="u"),
+            "localhost:8020",
+            ("localhost", 8020),
+        ),
+        (lambda path: HDFSStore(f"hdfs://localhost:1{path}", None, 2, "u"), "localhost:2", ("localhost", 2)),
+        (lambda path: HDFSStore(path, user="u"), "", ("default", 0)),
+    ],
+)
+def test_hdfs_paths_and_options_reach_pyarrow(tmp_path, monkeypatch, make, origin, address):
+    opened = []
+
+    def local_files(host, port, user, **others):
+        opened.append((host, port, user))
+        return pyarrow.fs.LocalFileSystem()
+
+    monkeypatch.setattr(pyarrow.fs, "HadoopFileSystem", local_files)
+    monkeypatch.setattr(fsspec.implementations.arrow.HadoopFileSystem, "cachable", False)
+    store = make(tmp_path)
+    assert (
+        store.get_run_path("a")
+        == store.get_full_path(f"{tmp_path}/runs/a")
+        == f"hdfs://{origin}{tmp_path}/runs/a"
+    )
+    assert not opened
+    store.write_text(f"{store.get_run_path('a')}/file", "text")
+    assert (tmp_path / "runs" / "a" / "file").read_text() == "text"
+    assert set(opened) == {(*address, "u")}
+    with pytest.raises(ValueError, match="prefix_path must be hdfs"):
+        HDFSStore("s3://bucket/x")
