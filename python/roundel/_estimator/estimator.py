@@ -6,18 +6,19 @@ import secrets
 import time
 import uuid
 import warnings
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 from roundel._data.schema import choose
 from roundel._engine.api import run_job, schema_of
 from roundel._estimator import checks, parquet
+from roundel._estimator.archive import Saveable
 from roundel._estimator.checkpoint import CheckpointFile, Position, as_store
 from roundel._estimator.frames import open_frame
 from roundel._estimator.model import Model
 from roundel._estimator.outputs import describe_outputs
-from roundel._estimator.params import Parameterized, parameter, replaced, without_effect
+from roundel._estimator.params import parameter, replaced, without_effect
 from roundel._estimator.procedure import Outcome, Plan, Trainer, fit_on_worker
 from roundel._estimator.receiver import Receiver
 from roundel._estimator.tensors import TensorSpec, check_schema, columns_of, feature_specs, label_specs
@@ -30,14 +31,14 @@ _Shapes = Sequence[Sequence[int]]
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class Estimator(Parameterized, ABC, Generic[TrainerT, ModelT]):
+class Estimator(Saveable, Generic[TrainerT, ModelT]):
     """A framework's estimator adds its own parameters, makes the trainer, and wraps the result."""
 
     _run_prefix: ClassVar[str]
 
     num_proc: int | None = parameter("the number of workers; by default the engine's choice")
-    backend: Any = parameter("a SparkBackend, in place of num_proc")
-    store: Any = parameter("a Store or a path, where a checkpoint is kept after each epoch")
+    backend: Any = parameter("a SparkBackend, in place of num_proc", saved=False)
+    store: Any = parameter("a Store or a path, where a checkpoint is kept after each epoch", saved=False)
     run_id: str | None = parameter("the run's name in the store; a run that has a checkpoint is resumed")
     feature_cols: Sequence[str] | None = parameter("the columns passed to the model, in order")
     input_shapes: _Shapes | None = parameter("the shape of each feature, with -1 for the batch")

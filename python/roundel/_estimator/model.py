@@ -1,7 +1,7 @@
 """What all fitted models share: their parameters and `transform`."""
 
 import dataclasses
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,15 +10,16 @@ import pyarrow as pa
 
 from roundel._engine.api import schema_of
 from roundel._estimator import checks
+from roundel._estimator.archive import Saveable
 from roundel._estimator.frames import append_predictions, open_frame
 from roundel._estimator.outputs import OutputColumn, describe_outputs
-from roundel._estimator.params import Parameterized, parameter
+from roundel._estimator.params import parameter
 from roundel._estimator.predictor import Network, Predictor
 from roundel._estimator.tensors import TensorSpec, check_schema, columns_of, feature_specs
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class Model(Parameterized, ABC):
+class Model(Saveable):
     """A framework's model adds its own parameters and makes the network."""
 
     history: Any = parameter("the losses and metrics of each epoch")

@@ -14,6 +14,7 @@ class Parameter:
     doc: str
     default: Any = None
     accessor: str | None = None  # what follows "get" and "set", where Horovod's spelling is irregular
+    saved: bool = True
     refusal: Callable[[str], Exception] | None = None  # raised for any value but the default
 
     def accept(self, name: str, value: Any) -> Any:

@@ -4,10 +4,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import pyspark.ml
 from pyspark.ml.param import Param, Params
+from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import DataFrame
 
 from roundel._estimator import parquet
 from roundel._estimator.params import Parameter, add_accessors, parameters_of
+from roundel.spark._ml_io import StageReader, StageWriter
 
 if TYPE_CHECKING:
     from pyspark.ml._typing import ParamMap
@@ -17,7 +19,7 @@ S = TypeVar("S", bound="_Stage")
 _SPARK_NAMES = {"output_cols": "outputCols"}  # where Spark ML has a name of its own
 
 
-class _Stage(Params):
+class _Stage(Params, MLReadable[Any], MLWritable):
     """A subclass names the class that it wraps: `class Stage(EstimatorStage, wraps=Plain)`."""
 
     _wraps: ClassVar[type[Any]]
@@ -47,6 +49,18 @@ class _Stage(Params):
             self._write(name, value)
         return self
 
+    def write(self) -> StageWriter:
+        """Return a writer for this stage as it is now. `store` and `backend` are left out."""
+        return StageWriter(self)
+
+    @classmethod
+    def read(cls) -> StageReader:
+        """Return a reader. Loading runs pickled code, so load only what you trust."""
+        return StageReader(cls)
+
+    def _given(self) -> dict[str, Any]:
+        return {name: self._read(name) for name in self._parameters if self.isSet(self._param(name))}
+
     def _param(self, name: str) -> "Param[Any]":
         return self.getParam(_SPARK_NAMES.get(name, name))
 
@@ -60,7 +74,7 @@ class _Stage(Params):
             self.set(self._param(name), self._parameters[name].accept(name, value))
 
     def _unwrap(self) -> Any:
-        return self._wraps(**{name: self._read(name) for name in self._parameters})
+        return self._wraps(**self._given())
 
     if TYPE_CHECKING:
 

@@ -15,7 +15,7 @@ from roundel._estimator.estimator import Estimator
 from roundel._estimator.logs import scalars_of
 from roundel._estimator.params import parameter, replaced, with_accessors
 from roundel._estimator.procedure import Plan
-from roundel._estimator.torch import pickling, state
+from roundel._estimator.torch import pickling, saving, state
 from roundel._estimator.torch.model import TorchModel
 from roundel._estimator.torch.modules import check_module
 from roundel._estimator.torch.monitor import Monitor
@@ -40,6 +40,8 @@ class TorchEstimator(Estimator[TorchTrainer, TorchModel]):
     """
 
     __module__ = "roundel"
+    _saved_as = "TorchEstimator"
+    _freeze, _thaw = staticmethod(saving.freeze), staticmethod(saving.thaw)
     _run_prefix = "pytorch"
 
     model: nn.Module | None = parameter("the module to train; it takes one argument for each feature")

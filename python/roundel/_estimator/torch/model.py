@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from roundel._estimator.model import Model
 from roundel._estimator.params import parameter, with_accessors
-from roundel._estimator.torch import pickling
+from roundel._estimator.torch import pickling, saving
 from roundel._estimator.torch.modules import check_module
 from roundel._estimator.torch.objective import outputs_of
 
@@ -26,6 +26,8 @@ class TorchModel(Model):
     """
 
     __module__ = "roundel"
+    _saved_as = "TorchModel"
+    _freeze, _thaw = staticmethod(saving.freeze), staticmethod(saving.thaw)
 
     model: nn.Module | None = parameter("the trained module")
     optimizer: Optimizer | None = parameter("the optimizer, as the last epoch left it")

@@ -3,7 +3,7 @@
 import io
 import operator
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -41,12 +41,18 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(obj)
 
 
-def dumps(model: nn.Module, parts: Mapping[str, Any]) -> bytes:
-    """Pickle `parts`, a dict by parameter name. What refers to `model` will refer to its copy."""
+def dumps(model: nn.Module, parts: Mapping[str, Any], refer: Callable[[Any], Any] | None = None) -> bytes:
+    """Pickle `parts`, a dict by parameter name. What refers to `model` will refer to its copy.
+
+    An object for which `refer` returns a key is left out, and `loads` asks for it by that key.
+    """
+    kind = (
+        _Pickler if refer is None else type("Referring", (_Pickler,), {"persistent_id": staticmethod(refer)})
+    )
 
     def attempt(value: Any) -> bytes:
         file = io.BytesIO()
-        _Pickler(file, model).dump(value)
+        kind(file, model).dump(value)
         return file.getvalue()
 
     try:
@@ -56,8 +62,18 @@ def dumps(model: nn.Module, parts: Mapping[str, Any]) -> bytes:
             try:
                 attempt(part)
             except Exception as error:
-                raise ValueError(f"{name} cannot be pickled, so no worker can get it: {error}") from error
+                raise ValueError(f"{name} cannot be pickled: {error}") from error
         raise
+
+
+def loads(pickled: bytes, look_up: Callable[[Any], Any]) -> dict[str, Any]:
+    """Undo `dumps`, given the objects that it left out."""
+
+    class Reader(pickle.Unpickler):
+        def persistent_load(self, pid: Any) -> Any:
+            return look_up(pid)
+
+    return dict(Reader(io.BytesIO(pickled)).load())
 
 
 def clone(model: nn.Module, parts: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,18 +83,10 @@ def clone(model: nn.Module, parts: Mapping[str, Any]) -> dict[str, Any]:
     """
     code: list[Any] = []
 
-    class Writer(_Pickler):
-        def persistent_id(self, obj: Any) -> int | None:
-            if not isinstance(obj, type | FunctionType):
-                return None
-            code.append(obj)
-            return len(code) - 1
+    def refer(obj: Any) -> int | None:
+        if not isinstance(obj, type | FunctionType):
+            return None
+        code.append(obj)
+        return len(code) - 1
 
-    class Reader(pickle.Unpickler):
-        def persistent_load(self, pid: int) -> Any:
-            return code[pid]
-
-    file = io.BytesIO()
-    Writer(file, model).dump(parts)
-    file.seek(0)
-    return dict(Reader(file).load())
+    return loads(dumps(model, parts, refer), code.__getitem__)

@@ -16,7 +16,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from roundel._estimator.checkpoint import Position
 
 
-def _weights_of(model: nn.Module) -> dict[str, Any]:
+def weights_of(model: nn.Module) -> dict[str, Any]:
+    """Return the model's state dict in plain types, sharing its tensors."""
     weights = model.state_dict()
     plain_weights: Any = collections.OrderedDict(_plain(weights, "model.state_dict()"))
     plain_weights._metadata = _plain(getattr(weights, "_metadata", {}), "model.state_dict()._metadata")
@@ -25,13 +26,13 @@ def _weights_of(model: nn.Module) -> dict[str, Any]:
 
 def copy_of_weights(model: nn.Module) -> dict[str, Any]:
     """Return the model's part of a checkpoint, as it is now."""
-    return copy.deepcopy(_weights_of(model))
+    return copy.deepcopy(weights_of(model))
 
 
 def state_of(model: nn.Module, optimizer: Optimizer, scheduler: LRScheduler | None) -> dict[str, Any]:
     """Return these objects' part of a checkpoint, sharing their tensors."""
     state = {
-        "model": _weights_of(model),
+        "model": weights_of(model),
         "optimizer": _plain(optimizer.state_dict(), "optimizer.state_dict()"),
         "optimizer_class": type(optimizer).__name__,
     }
