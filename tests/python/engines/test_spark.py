@@ -1,5 +1,6 @@
 """The Spark engine: its promises as an engine, its options, and what it leaves behind."""
 
+import concurrent.futures
 import io
 import os
 import pickle
@@ -18,7 +19,7 @@ import roundel
 import roundel.spark
 from roundel._engine import events
 from roundel._engine.api import run_job
-from roundel._runtime import state
+from roundel._runtime import objects, state
 from roundel.spark._worker import order_of_partitions
 from roundel.spark.common.backend import Backend, SparkBackend
 from support.engine_contract import EdgeContract, EngineContract, sum_ranks
@@ -187,6 +188,16 @@ def test_slots_held_by_another_job_end_in_the_start_timeout(spark, tmp_path):
     finally:
         (tmp_path / "free").touch()
         other.join()
+
+
+def test_jobs_from_several_threads_queue_for_slots_and_never_mix(spark):
+    def total(value):
+        state.init()
+        return sum(objects.allgather_object(value))
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        jobs = [pool.submit(roundel.spark.run, total, (10**n,), num_proc=1 + (n > 0)) for n in range(3)]
+    assert [job.result() for job in jobs] == [[1], [20, 20], [200, 200]]
 
 
 def test_the_callers_job_group_applies_and_is_left_as_it_was(spark):

@@ -132,6 +132,34 @@ def test_values_names_and_types_arrive_unchanged(spark, partitions):
     assert sorted((row for table in tables for row in table.to_pylist()), key=lambda row: row["id"]) == rows
 
 
+@pytest.mark.parametrize("partitions", [1, 2], ids=["direct", "shuffled"])
+def test_nested_and_rarer_types_arrive_unchanged(spark, partitions):
+    columns = {
+        "array(1D, 2D)": [1, 2],  # its items cannot be null
+        "array(array(id), NULL)": [[0], None],
+        "named_struct('at', TIMESTAMP'2024-01-01 00:00:00Z')": {
+            "at": datetime.datetime(2024, 1, 1, tzinfo=datetime.timezone.utc)
+        },
+        "if(id = 0, NULL, named_struct('a', id))": None,
+        "map('k', id)": [("k", 0)],
+        "X'00FF'": b"\0\xff",
+        "id = 0": True,
+        "DATE'2024-02-29'": datetime.date(2024, 2, 29),
+        "TIMESTAMP_NTZ'2024-01-01 05:00:00'": datetime.datetime(2024, 1, 1, 5),
+        "INTERVAL 2 HOURS": datetime.timedelta(hours=2),
+        "NULL": None,
+    }
+    df = spark.range(0, 2, 1, partitions).selectExpr(*(f"{sql} AS c{n}" for n, sql in enumerate(columns)))
+    with setting(spark, "spark.sql.session.timeZone", "Asia/Tokyo"):
+        (rows,) = roundel.run_on_dataframe(lambda shard: shard.to_arrow().to_pylist(), df, num_proc=1)
+    assert list(rows[0].values()) == list(columns.values())
+
+
+def test_one_rank_may_read_a_frame_coalesced_to_one_partition(spark):
+    df = spark.range(0, 9, 1, 3).coalesce(1)
+    assert roundel.run_on_dataframe(ids, df, num_proc=1) == [list(range(9))]
+
+
 def test_a_wide_frame_keeps_its_columns_apart(spark):
     kinds = ["byte", "short", "int", "long", "float", "double"]
     columns = [f"CAST((id + {n}) % 100 AS {kinds[n % 6]}) AS x{n}" for n in range(600)]
