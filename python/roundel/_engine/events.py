@@ -1,7 +1,6 @@
 """Events from the workers to the driver, while the job runs."""
 
-import cloudpickle
-
+from roundel import _pickling
 from roundel._channel import Message
 from roundel._engine.link import Link
 
@@ -11,7 +10,7 @@ _link: Link | None = None
 def send(event: object) -> bool:
     """Deliver `event` to the driver's `on_event`, in order. Return False if the driver cannot be reached."""
     link = _link
-    return link is not None and link.send(Message("event", [cloudpickle.dumps(event)]))
+    return link is not None and link.send(Message("event", [_pickling.dumps(event)]))
 
 
 def set_link(link: Link | None) -> None:

@@ -5,8 +5,7 @@ import pickle
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import cloudpickle
-
+from roundel import _pickling
 from roundel._engine import events
 from roundel._engine.failure import InputError
 from roundel._engine.link import Link
@@ -44,7 +43,7 @@ class Task:
             raise TypeError(f"the function to run must be callable, not {type(fn).__name__}")
         call = (fn, () if args is None else tuple(args), dict(kwargs or {}))
         try:
-            return Task(cloudpickle.dumps(call), shard)
+            return Task(_pickling.dumps(call), shard)
         except Exception as error:
             raise TypeError(f"the function or its arguments cannot be pickled: {error}") from error
 
@@ -60,7 +59,7 @@ class Task:
         fn, args, kwargs = pickle.loads(self.call)
         if self.shard is not None:
             args = (_make_shard(open_data(), self.shard), *args)
-        result: bytes = cloudpickle.dumps(fn(*args, **kwargs))
+        result: bytes = _pickling.dumps(fn(*args, **kwargs))
         if lost := state.finish():
             raise lost
         state.set_launch(None)

@@ -7,7 +7,6 @@ import pickle
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import cloudpickle
 import pyarrow as pa
 from pyspark.ml.functions import array_to_vector
 from pyspark.sql import Column, DataFrame
@@ -15,6 +14,7 @@ from pyspark.sql import functions as sql
 from pyspark.sql.pandas.types import from_arrow_type
 from pyspark.sql.types import StructField, StructType, UserDefinedType
 
+from roundel import _pickling
 from roundel._estimator.outputs import VECTOR
 from roundel._estimator.predictor import Predictor
 from roundel.spark import _columns
@@ -42,7 +42,7 @@ class _Shipped:
 
 def append_spark_predictions(df: DataFrame, predictor: Predictor) -> DataFrame:
     """Return `df` with the predictor's columns after its own."""
-    pickled = cloudpickle.dumps(predictor)
+    pickled = _pickling.dumps(predictor)
     shipped = _Shipped(pickled, hashlib.sha256(pickled).digest())
     added = StructType(
         [StructField(output.name, from_arrow_type(output.arrow_type)) for output in predictor.outputs]

@@ -50,10 +50,10 @@ def allgather_object(obj: T, name: str | None = None) -> list[T]:
 
 
 def _pickle(obj: object) -> tuple[bytes, Exception | None]:
-    import cloudpickle
+    from roundel import _pickling
 
     try:
-        return cloudpickle.dumps(obj), None
+        return _pickling.dumps(obj), None
     except Exception as error:
         return pickle.dumps(
             _Unpicklable(f"rank {session.rank()} could not pickle its object: {error}")

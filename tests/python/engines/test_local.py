@@ -94,6 +94,16 @@ def test_every_way_of_ending_without_a_result_is_explained(work, message):
         roundel.run(work)
 
 
+def test_a_function_may_mention_torchs_unusual_modules():
+    import torch
+
+    def work(data):
+        torch.backends.cudnn.benchmark = True
+        return len(data.classes), torch.ops.aten.neg(torch.ones(1)).item(), torch.backends.cudnn
+
+    assert roundel.run(work, [types.SimpleNamespace(classes="ab")]) == [(2, -1, torch.backends.cudnn)]
+
+
 def test_large_arguments_and_results_arrive_whole():
     data = os.urandom(40 << 20)
     assert roundel.run(lambda value: value[::-1], (data,), num_proc=2) == [data[::-1]] * 2

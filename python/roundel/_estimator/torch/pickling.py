@@ -7,14 +7,15 @@ from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import nn
 from torch.jit import ScriptModule
 from torch.optim import Optimizer
 
+from roundel import _pickling
 
-class _Pickler(cloudpickle.Pickler):
+
+class _Pickler(_pickling.Pickler):
     """Adds TorchScript modules, and the attributes that an optimizer's own pickling drops."""
 
     def __init__(self, file: io.BytesIO, model: nn.Module) -> None:
