@@ -3,6 +3,7 @@
 import datetime
 import threading
 import time
+import weakref
 
 import torch
 
@@ -13,6 +14,7 @@ from roundel._errors import HorovodInternalError
 from roundel.torch._adapter import ADAPTER
 
 _ROLL_CALL = 1 << 32  # torch's tags have 32 bits
+_collectors: weakref.WeakKeyDictionary[threading.Thread, _core.ProcessSet] = weakref.WeakKeyDictionary()
 
 
 def send(native: _core.ProcessSet, tensor: torch.Tensor, rank: int, tag: int) -> Outcome:
@@ -28,6 +30,7 @@ class Receive(Outcome):
         self, native: _core.ProcessSet, tensor: torch.Tensor, rank: int | None, tag: int, timeout: float
     ) -> None:
         super().__init__([tensor])
+        self._native = native
         self._receipt = native.receive(rank, tag)
         self._source = -1
         self._timeout = timeout
@@ -55,7 +58,9 @@ class Receive(Outcome):
             _core.mark_background_thread()
             self._collect(self._timeout)
 
-        threading.Thread(target=collect, name="roundel-receive", daemon=True).start()
+        thread = threading.Thread(target=collect, name="roundel-receive", daemon=True)
+        thread.start()
+        _collectors[thread] = self._native
 
     def _collect(self, timeout: float) -> None:
         if not self._lock.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
@@ -90,6 +95,17 @@ class Receive(Outcome):
                 fill(tensor, values)
             if self._stream is not None:
                 torch.cuda.current_stream(tensor.device).synchronize()
+
+
+def join_collectors(native: _core.ProcessSet) -> None:
+    """Call this once the group has ended. A thread that left the core as Python exits would abort it."""
+    for reference in _collectors.keyrefs():
+        if (
+            (thread := reference())
+            and _collectors[thread] is native
+            and thread is not threading.current_thread()
+        ):
+            thread.join()
 
 
 def monitored_barrier(native: _core.ProcessSet, timeout: float, name_all: bool) -> None:

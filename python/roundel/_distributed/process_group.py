@@ -22,7 +22,7 @@ from roundel._distributed.gpu_work import GpuCollective
 from roundel._distributed.operations import Action, Operations
 from roundel._distributed.queue import GRACE_SECONDS, Queue
 from roundel._distributed.rendezvous import form_group
-from roundel._distributed.work import Collective, Outcome, Tensors
+from roundel._distributed.work import Collective, Outcome, Tensors, lasting
 from roundel.torch._gpu.channel import channel_of, close_channel
 from roundel.torch._gpu.lane import device_of
 
@@ -54,6 +54,10 @@ class _Descriptions(ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+    # Older torch does not route these to the four above.
+    _set_group_name, _set_group_desc = setGroupName, setGroupDesc
+    group_name, group_desc = property(getGroupName), property(getGroupDesc)
 
     def get_group_store(self) -> Store:
         return self._store
@@ -216,6 +220,7 @@ class RoundelProcessGroup(_Descriptions):
         self._at_exit.cancel()
         self._group.shutdown()
         self._queue.close()
+        letters.join_collectors(self._native)
         close_channel(self._native, failed=True)
 
     def _exit(self) -> None:
@@ -235,7 +240,7 @@ class RoundelProcessGroup(_Descriptions):
         self._queue.add(work, math.inf if blocking else delay)
         if blocking:
             work.wait()
-        return self._noted(work)
+        return lasting(self._noted(work))
 
     def _noted(self, work: Outcome) -> Outcome:
         if self._coalesced is not None:

@@ -112,9 +112,11 @@ def test_destroying_a_group_ends_its_threads(rank, size):
     before = threading.active_count()
     group = dist.new_group()
     dist.barrier(group, async_op=True).get_future().wait()
-    assert threading.active_count() > before
+    unanswered = dist.irecv(torch.empty(1), group=group).get_future()
+    assert threading.active_count() >= before + 2
+    dist.barrier()
     dist.destroy_process_group(group)
-    assert threading.active_count() == before
+    assert threading.active_count() == before and unanswered.done()
     with pytest.raises(HorovodInternalError, match="has been destroyed"):
         group.barrier()
 
