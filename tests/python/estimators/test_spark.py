@@ -168,7 +168,7 @@ def test_transform_keeps_every_column_and_loads_once_per_worker(spark, tmp_path,
             return (key - 2**40) * 0.9, vector * 2
 
     if not arrow_udf:
-        monkeypatch.delattr(sql, "arrow_udf")
+        monkeypatch.delattr(sql, "arrow_udf", raising=False)
     rows = [(2**40 + i, SparseVector(2, {1: i}), i, None, {"k": i}) for i in range(12)]
     schema = spark.createDataFrame([], "`a.key` long").schema.add("v", VectorUDT()).add("n", "integer")
     df = spark.createDataFrame(
