@@ -59,6 +59,8 @@ class ProcessSet {
   const std::vector<int>& ranks() const;
   /// This process's position in ranks().
   int index() const;
+  /// Whether a request has failed for good, so that every later one will.
+  bool broken() const;
 
   /// Runs the request on the calling thread.
   Result run(Request request);

@@ -7,6 +7,7 @@
 #include <chrono>
 
 #include "bindings/areas.h"
+#include "bindings/gil.h"
 #include "net/fd.h"
 #include "roundel/options.h"
 #include "runtime/callers.h"
@@ -53,7 +54,7 @@ void bind_background(nb::module_& module) {
       .def(nb::init<>())
       .def("set", &Alarm::set)
       .def("cancel", &Alarm::cancel)
-      .def("wait", &Alarm::wait, nb::call_guard<nb::gil_scoped_release>());
+      .def("wait", &Alarm::wait, nb::call_guard<GilRelease>());
 }
 
 }  // namespace roundel::bindings

@@ -9,6 +9,7 @@
 
 #include "bindings/areas.h"
 #include "bindings/data_batches.h"
+#include "bindings/gil.h"
 #include "data/pack.h"
 #include "data/plan.h"
 #include "data/profile.h"
@@ -66,7 +67,7 @@ void pack(data::PackedRows& rows, const nb::list& arrays) {
   std::vector<Exported> exported;
   std::vector<data::Column> columns;
   for (const nb::handle array : arrays) columns.push_back(exported.emplace_back(array).column());
-  const nb::gil_scoped_release released;
+  const GilRelease released;
   data::pack(columns, rows);
 }
 

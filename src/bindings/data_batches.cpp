@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "bindings/data_arrays.h"
+#include "bindings/gil.h"
 #include "data/cursor.h"
 #include "data/gather.h"
 #include "data/plan.h"
@@ -88,7 +89,7 @@ class Batches {
  private:
   template <typename Work>
   static auto run(bool is_long, const Work& work) {
-    std::optional<nb::gil_scoped_release> released;
+    std::optional<GilRelease> released;
     if (is_long) released.emplace();
     return work();
   }

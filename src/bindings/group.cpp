@@ -9,6 +9,7 @@
 
 #include "bindings/areas.h"
 #include "bindings/errors.h"
+#include "bindings/gil.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -55,7 +56,7 @@ void construct(Group* self, nb::handle launch, nb::handle settings) {
                   const std::string& text) { print_warning(text, with_time); },
       .check_interrupt = signal_check(),
   };
-  const nb::gil_scoped_release unlocked;
+  const GilRelease unlocked;
   new (self) Group(std::move(options));
 }
 
@@ -67,7 +68,7 @@ const char* transport_name(const Group& group, int peer) {
 }  // namespace
 
 void bind_group(nb::module_& module) {
-  const nb::call_guard<nb::gil_scoped_release> unlocked;
+  const nb::call_guard<GilRelease> unlocked;
   nb::class_<Group>(module, "Group")
       .def("__init__", construct, "launch"_a, "settings"_a)
       .def_prop_ro("rank", &Group::rank)

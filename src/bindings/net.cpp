@@ -8,6 +8,7 @@
 
 #include "bindings/areas.h"
 #include "bindings/errors.h"
+#include "bindings/gil.h"
 #include "collective/kernels.h"
 #include "net/dial.h"
 #include "net/endpoint.h"
@@ -26,7 +27,7 @@ int hand_over(net::Fd socket) {
 
 std::optional<int> accept(net::Gate& gate) {
   const net::Check check = signal_check();
-  const nb::gil_scoped_release unlocked;
+  const GilRelease unlocked;
   std::optional<net::Arrival> arrival = gate.accept(check);
   return arrival ? std::optional(hand_over(std::move(arrival->socket))) : std::nullopt;
 }
@@ -34,7 +35,7 @@ std::optional<int> accept(net::Gate& gate) {
 int dial(std::string_view address, const nb::bytes& secret, double timeout) {
   const net::Call call{address, {secret.c_str(), secret.size()}, {}, Seconds{timeout}};
   const net::Check check = signal_check();
-  const nb::gil_scoped_release unlocked;
+  const GilRelease unlocked;
   return hand_over(net::dial(call, check));
 }
 
@@ -52,7 +53,7 @@ void bind_net(nb::module_& module) {
           "secret"_a, "loopback_only"_a, "interfaces"_a = std::vector<std::string>(), "endpoint"_a = "")
       .def_prop_ro("address", &net::Gate::address)
       .def("accept", accept)
-      .def("close", &net::Gate::close, nb::call_guard<nb::gil_scoped_release>());
+      .def("close", &net::Gate::close, nb::call_guard<GilRelease>());
   module.def("dial", dial, "address"_a, "secret"_a, "timeout"_a);
   module.def("vector_instructions", [] { return collective::name_of(collective::supported_isas().back()); });
   module.def("interface_addresses", [] {

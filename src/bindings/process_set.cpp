@@ -7,6 +7,7 @@
 #include <list>
 
 #include "bindings/areas.h"
+#include "bindings/gil.h"
 #include "bindings/tensors.h"
 #include "roundel/group.h"
 
@@ -18,7 +19,7 @@ namespace {
 
 template <typename Work>
 auto without_gil(Work work) {
-  const nb::gil_scoped_release unlocked;
+  const GilRelease unlocked;
   return work();
 }
 
@@ -105,12 +106,14 @@ nb::object outcome_of(Result result, const std::vector<std::size_t>& sizes) {
 class Pending {
  public:
   Pending(Handle handle, std::vector<std::size_t> sizes, nb::object owners)
-      : state_{{std::move(handle), std::move(sizes), std::move(owners)}} {
-    orphans().remove_if([](const State& orphan) { return orphan.handle.ready(); });
-  }
+      : state_{{std::move(handle), std::move(sizes), std::move(owners)}} {}
   Pending(Pending&&) = default;
   ~Pending() {
     if (!state_.empty() && !ready()) orphans().splice(orphans().end(), state_);
+  }
+
+  static void bury_orphans() {
+    orphans().remove_if([](const State& orphan) { return orphan.handle.ready(); });
   }
 
   bool ready() const { return state_.front().handle.ready(); }
@@ -156,6 +159,7 @@ Pending submit(ProcessSet& set, const nb::tuple& call, nb::handle inputs, nb::ha
                nb::handle offload, nb::handle owner) {
   std::optional<Request> request = request_from(call, inputs, outputs, offload);
   if (!request) throw nb::value_error("a tensor is not contiguous in host memory");
+  Pending::bury_orphans();
   std::vector<std::size_t> sizes = row_sizes(*request);
   return {without_gil([&] { return set.submit(*std::move(request)); }), std::move(sizes),
           nb::make_tuple(inputs, outputs, offload, owner)};
@@ -194,6 +198,7 @@ void bind_process_set(nb::module_& module) {
   nb::class_<ProcessSet>(module, "ProcessSet")
       .def_prop_ro("ranks", &ProcessSet::ranks)
       .def_prop_ro("index", &ProcessSet::index)
+      .def("broken", &ProcessSet::broken, nb::call_guard<GilRelease>())
       .def("allreduce", allreduce, nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(),
            nb::arg())
       .def("run", run, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())

@@ -3,6 +3,7 @@
 
 #include <complex>
 #include <cstring>
+#include <limits>
 #include <stdexcept>
 #include <type_traits>
 
@@ -71,6 +72,14 @@ auto visit(DType dtype, Visitor visitor) {
       // clang-format on
   }
   throw std::invalid_argument("unknown dtype");
+}
+
+/// Truncates toward zero, and stops at the type's limits.
+template <typename T>
+T saturate(double value) {
+  using Limits = std::numeric_limits<T>;
+  if (value >= static_cast<double>(Limits::max())) return Limits::max();
+  return value > static_cast<double>(Limits::min()) ? static_cast<T>(value) : Limits::min();
 }
 
 }  // namespace roundel::collective

@@ -21,13 +21,6 @@ ReduceOp kernel_op(DType dtype, ReduceOp op) {
 }
 
 template <typename T>
-T saturate(double value) {
-  using Limits = std::numeric_limits<T>;
-  if (value >= static_cast<double>(Limits::max())) return Limits::max();
-  return value > static_cast<double>(Limits::min()) ? static_cast<T>(value) : Limits::min();
-}
-
-template <typename T>
 T scaled(T value, double factor, int divisor) {
   if constexpr (std::is_same_v<T, Bool>) {
     return static_cast<Bool>(value != Bool{} && std::abs(factor) >= 1);

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "collective/adasum.h"
+#include "collective/whole_average.h"
 #include "runtime/callers.h"
 
 namespace roundel::runtime {
@@ -28,6 +29,9 @@ std::size_t row_bytes(const Tensor& tensor) { return row_length(tensor) * size_o
 const std::byte* input_of(const Tensor& tensor) { return static_cast<const std::byte*>(tensor.input); }
 std::byte* output_of(const Tensor& tensor) { return static_cast<std::byte*>(tensor.output); }
 double input_factor(const Request& request) { return request.prescale * request.weight; }
+
+std::byte* raw(std::vector<std::int64_t>& numbers) { return reinterpret_cast<std::byte*>(numbers.data()); }
+Reduction int64_sum() { return {DType::kInt64, ReduceOp::kSum}; }
 
 Bounds bounds_of(std::span<const std::int64_t> rows, std::size_t unit) {
   Bounds bounds{0};
@@ -96,9 +100,7 @@ bool Executor::count_rows(const Request& request, Result& result) {
   } else {
     return true;
   }
-  auto* const cells = reinterpret_cast<std::byte*>(table.data());
-  if (!communicator_.allreduce(Reduction(DType::kInt64, ReduceOp::kSum), cells, cells, table.size()))
-    return false;
+  if (!communicator_.allreduce(int64_sum(), raw(table), raw(table), table.size())) return false;
   const auto mine =
       request.kind == Kind::kAlltoall ? std::span(table).subspan(me * size, size) : std::span(table);
   result.splits.assign(mine.begin(), mine.end());
@@ -109,6 +111,10 @@ bool Executor::allreduce(const Request& request) {
   const double factor = input_factor(request);
   small_.clear();
   for (const Tensor& tensor : request.tensors) {
+    if (collective::averages_whole_numbers(tensor.dtype, request.op)) {
+      if (!allreduce_whole(request, tensor)) return false;
+      continue;
+    }
     // The choice may not depend on `factor`, whose weight differs between members.
     if (request.tensors.size() > 1 && bytes_in(tensor) < kSmallTensor) {
       small_.push_back(&tensor);
@@ -141,6 +147,15 @@ bool Executor::allreduce(const Request& request) {
     first = end;
   }
   return communicator_.agree();
+}
+
+bool Executor::allreduce_whole(const Request& request, const Tensor& tensor) {
+  auto parts =
+      collective::split_into_parts(tensor.dtype, input_of(tensor), count_of(tensor), input_factor(request));
+  if (!communicator_.allreduce(int64_sum(), raw(parts), raw(parts), parts.size())) return false;
+  collective::average_from_parts(tensor.dtype, output_of(tensor), parts, request.postscale,
+                                 communicator_.size());
+  return true;
 }
 
 bool Executor::allreduce_packed(const Request& request, std::span<const Tensor* const> tensors) {
@@ -196,19 +211,28 @@ void Executor::alltoall(const Request& request, Result& result) {
 
 void Executor::reducescatter(const Request& request, Result& result) {
   const std::size_t me = communicator_.me();
+  const double factor = input_factor(request);
   for (const Tensor& tensor : request.tensors) {
-    Scratch scaled;
-    const std::byte* input = input_of(tensor);
-    if (input_factor(request) != 1) {
-      std::byte* const copy = scaled.reserve(bytes_in(tensor));
-      collective::scale(tensor.dtype, copy, input, count_of(tensor), input_factor(request));
-      input = copy;
-    }
     Bounds bounds = collective::even_bounds(0, tensor.shape.front(), ranks_.size());
     std::byte* const output = add_block(result, tensor, bounds[me + 1] - bounds[me]);
     for (std::size_t& bound : bounds) bound *= row_length(tensor);
-    communicator_.reduce_scatter(Reduction(tensor.dtype, request.op, communicator_.size(), request.postscale),
-                                 input, output, bounds);
+    if (collective::averages_whole_numbers(tensor.dtype, request.op)) {
+      auto parts = collective::split_into_parts(tensor.dtype, input_of(tensor), count_of(tensor), factor);
+      for (std::size_t& bound : bounds) bound *= collective::parts_in(tensor.dtype);
+      std::vector<std::int64_t> sums(bounds[me + 1] - bounds[me]);
+      communicator_.reduce_scatter(int64_sum(), raw(parts), raw(sums), bounds);
+      collective::average_from_parts(tensor.dtype, output, sums, request.postscale, communicator_.size());
+      continue;
+    }
+    Scratch scaled;
+    const std::byte* input = input_of(tensor);
+    if (factor != 1) {
+      std::byte* const copy = scaled.reserve(bytes_in(tensor));
+      collective::scale(tensor.dtype, copy, input, count_of(tensor), factor);
+      input = copy;
+    }
+    const Reduction reduction(tensor.dtype, request.op, communicator_.size(), request.postscale);
+    communicator_.reduce_scatter(reduction, input, output, bounds);
   }
 }
 

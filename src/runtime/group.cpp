@@ -28,6 +28,7 @@ Letter Receipt::wait(Seconds limit) { return mailbox_->wait(*claim_, limit); }
 
 const std::vector<int>& ProcessSet::ranks() const { return scheduler_->ranks(); }
 int ProcessSet::index() const { return scheduler_->index(); }
+bool ProcessSet::broken() const { return scheduler_->broken(); }
 Result ProcessSet::run(Request request) { return scheduler_->run(std::move(request)); }
 
 Handle ProcessSet::submit(Request request) {

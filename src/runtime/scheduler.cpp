@@ -57,11 +57,8 @@ Result Scheduler::wait(Operation& operation) {
 std::shared_ptr<Operation> Scheduler::enqueue(Request request) {
   validate(request, ranks_);
   if (broken_) throw Error(*broken_);
-  if (!request.name.empty() && !names_.emplace(request.kind, request.name).second) {
-    throw std::invalid_argument(concat(label_of(request.kind, request.name),
-                                       " is already in flight: synchronize it before using the name again"));
-  }
   auto operation = std::make_shared<Operation>();
+  if (!request.name.empty()) claim_name(request, operation);
   operation->submitted = context_->timeline.now();
   if (request.kind == Kind::kJoin) {
     unnamed_ = 0;  // Members make different numbers of requests before they join.
@@ -72,6 +69,21 @@ std::shared_ptr<Operation> Scheduler::enqueue(Request request) {
   queue_.push_back(operation);
   if (negotiating_) announce(queue_.end() - 1);
   return operation;
+}
+
+// A request that has ended and lost its handle can never be waited for, so it holds its name no longer.
+void Scheduler::claim_name(const Request& request, const std::shared_ptr<Operation>& operation) {
+  std::weak_ptr<Operation>& holder = names_[{request.kind, request.name}];
+  if (!holder.expired()) {
+    throw std::invalid_argument(concat(label_of(request.kind, request.name),
+                                       " is already in flight: synchronize it before using the name again"));
+  }
+  holder = operation;
+}
+
+bool Scheduler::broken() const {
+  const Lock lock(mutex_);
+  return broken_.has_value();
 }
 
 Result Scheduler::await(Lock& lock, Operation& operation) {

@@ -12,8 +12,8 @@
 #include <condition_variable>
 #include <deque>
 #include <exception>
+#include <map>
 #include <mutex>
-#include <set>
 #include <thread>
 
 #include "runtime/context.h"
@@ -43,6 +43,8 @@ class Scheduler {
   int index() const { return index_; }
   std::uint64_t channel() const { return channel_; }
 
+  bool broken() const;
+
   Result run(Request request);
   std::shared_ptr<Operation> submit(Request request);
   Result wait(Operation& operation);
@@ -61,6 +63,7 @@ class Scheduler {
   using Queue = std::deque<std::shared_ptr<Operation>>;
 
   std::shared_ptr<Operation> enqueue(Request request);
+  void claim_name(const Request& request, const std::shared_ptr<Operation>& operation);
   Result await(Lock& lock, Operation& operation);
   void doze(Lock& lock, const Operation& operation);
   void dispatch();
@@ -102,7 +105,7 @@ class Scheduler {
   Queue queue_;
   std::deque<Order> orders_;
   std::vector<const Operation*> awaited_;
-  std::set<std::pair<Kind, std::string>> names_;
+  std::map<std::pair<Kind, std::string>, std::weak_ptr<Operation>> names_;
   std::uint64_t unnamed_ = 0;
   std::uint64_t rounds_ = 0;
   std::uint64_t epoch_ = 0;

@@ -28,7 +28,7 @@ class _NumPyAdapter(Adapter):
     def assign(self, target: Any, source: Any) -> None:
         target[...] = source
 
-    def int32_vector(self, values: list[int]) -> NDArray[np.int32]:
+    def int32_vector(self, values: list[int], beside: Any) -> NDArray[np.int32]:
         return np.array(values, np.int32)
 
     def to_half(self, tensor: Any) -> Any:

@@ -80,7 +80,8 @@ class Adapter(abc.ABC):
     def assign(self, target: Any, source: Any) -> None: ...
 
     @abc.abstractmethod
-    def int32_vector(self, values: list[int]) -> Any: ...
+    def int32_vector(self, values: list[int], beside: Any) -> Any:
+        """Return the values as a tensor, on the device of `beside` if that is one."""
 
     @abc.abstractmethod
     def to_half(self, tensor: Any) -> Any:

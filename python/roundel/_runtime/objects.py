@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from roundel._errors import HorovodInternalError
 from roundel._runtime import session
 from roundel._runtime.calls import Call, Kind
-from roundel._runtime.process_sets import ProcessSet, global_process_set, native_of
+from roundel._runtime.process_sets import ProcessSet, global_process_set, native_of, root_of
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ def broadcast_object(
 ) -> T:
     """Return the root's object on every member. What the others pass is ignored."""
     native = native_of(process_set)
-    call = Call(Kind.BROADCAST, name=name, root=root_rank)
+    call = Call(Kind.BROADCAST, name=name, root=root_of(root_rank))
     is_root = session.rank() == root_rank
     pickled, error = _pickle(obj) if is_root else (b"", None)
     length = bytearray(_LENGTH.pack(len(pickled)))

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable
-from typing import NoReturn
+from typing import Any, NoReturn, SupportsIndex
 
 from roundel import _core
 from roundel._errors import HorovodInternalError
@@ -41,6 +41,10 @@ class ProcessSet:
             refuse(self)
         return registered[self.process_set_id][0].ranks
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        # A function that is sent to the workers must find their global set, not a copy of the driver's.
+        return "global_process_set" if self is global_process_set else super().__reduce_ex__(protocol)
+
     def __repr__(self) -> str:
         return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks}, mpi_comm=None)"
 
@@ -52,6 +56,16 @@ def rank_list(ranks: Iterable[int], role: str) -> list[int]:
         return [operator.index(rank) for rank in ranks]
     except TypeError:
         raise ValueError(f"{role} must be a list of ranks, not {ranks!r}") from None
+
+
+def root_of(root_rank: int) -> int:
+    try:
+        root = operator.index(root_rank)
+    except TypeError:
+        root = -1
+    if not 0 <= root < 2**31:
+        raise ValueError(f"root_rank must be a rank, not {root_rank!r}")
+    return root
 
 
 global_process_set = ProcessSet([])

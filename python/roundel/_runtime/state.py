@@ -71,6 +71,12 @@ def init(comm: Iterable[int] | None = None, process_sets: Iterable[ProcessSet] |
     members = [] if comm is None else rank_list(comm, "comm")
     dynamic |= flag("HOROVOD_DYNAMIC_PROCESS_SETS")
     with _lock:
+        if (
+            session.active
+            and session.active.group.failure() is None
+            and session.active.group.world().broken()
+        ):
+            shutdown()  # a call failed because some rank shut down, and that rank may be in init() again
         is_new = session.active is None
         if is_new:
             session.active = Session(_form_job(members))

@@ -45,10 +45,15 @@ class _TorchAdapter(Adapter):
         return torch.frombuffer(data, dtype=like.dtype).resize_(shape)
 
     def assign(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        if 0 in target.stride():  # an expanded tensor has one element for a whole dimension
+            first = tuple(slice(None if stride else 1) for stride in target.stride())
+            target, source = target[first], source[first]
         target.detach().copy_(source)
 
-    def int32_vector(self, values: list[int]) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.int32, device="cpu")
+    def int32_vector(self, values: list[int], beside: Any) -> torch.Tensor:
+        return torch.tensor(
+            values, dtype=torch.int32, device=beside.device if torch.is_tensor(beside) else "cpu"
+        )
 
     def to_half(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.half() if tensor.is_floating_point() else tensor

@@ -48,12 +48,13 @@ class Gradients:
         if _overlap.worthwhile(self._params, self.reducer.call.process_set.ranks):
             self._overlap = _overlap.Overlap(self.reducer, _overlap.plan_buckets(self._params, self._groups))
 
-    def reduce(self) -> None:
+    def reduce(self, edited: bool = False) -> None:
+        """`edited` says that the gradients have changed since backward, whatever they show."""
         if self._frozen and any(param.requires_grad for param in self._frozen):
             self.adopt_trainable()
         self.forget_passes()
         if self._overlap is not None:
-            self._overlap.reduce()
+            self._overlap.reduce(edited)
         elif self._params:
             self.reducer.reduce(self._params)
 

@@ -12,6 +12,7 @@ import torch
 from roundel._runtime.calls import Call, run
 from roundel._runtime.collectives import allreduce
 from roundel._runtime.compression import Compressor
+from roundel.torch import _scaler
 from roundel.torch._devices import by_device
 from roundel.torch._gradients import Gradients
 
@@ -21,6 +22,8 @@ class Distributed(torch.optim.Optimizer):
 
     _original: torch.optim.Optimizer
     _gradients: Gradients | None = None
+    _parameter_names: dict[torch.Tensor, str]  # Horovod's programs read this
+    _step_supports_amp_scaling: bool
     _synchronized = False
     _skipping = False
     backward_passes_per_step = 1
@@ -30,8 +33,11 @@ class Distributed(torch.optim.Optimizer):
         gradients = self._gradients
         synchronized, self._synchronized = self._synchronized, False
         if gradients is not None:
+            scaled = getattr(self, "found_inf", None) is not None
             if self._skipping:
                 gradients.forget_passes()
+            elif scaled:
+                _scaler.reduce_unscaled(self, gradients)
             elif closure is not None:
                 closure = functools.partial(self._run_closure, closure, gradients)
             else:
@@ -42,6 +48,8 @@ class Distributed(torch.optim.Optimizer):
                         stacklevel=2,
                     )
                 gradients.reduce()
+            if scaled and not _scaler.lets_step(self, self._original):
+                return None
         return (
             super().step(**kwargs) if closure is None and not args else super().step(closure, *args, **kwargs)
         )
@@ -76,12 +84,6 @@ class Distributed(torch.optim.Optimizer):
         super().add_param_group(param_group)
         if self._gradients is not None:
             self._gradients.add(self.param_groups[-1]["params"])
-
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._forget()
-        super().load_state_dict(*args, **kwargs)
-        # Loading replaces both, and a scheduler may hold the original.
-        self._original.param_groups, self._original.state = self.param_groups, self.state
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A pickle or a copy is the plain optimizer, since it may be opened outside this job."""

@@ -1,8 +1,8 @@
 """Reducing buckets of gradients while backward still runs.
 
 An early reduction is only a guess that its gradients are final, so it writes to memory of its own. At the
-step, a bucket whose gradients changed on any rank is reduced again. The result is therefore always that of
-reducing everything at the step, whatever the program did in between.
+step, a bucket whose gradients changed on any rank is reduced again. The result is therefore that of
+reducing everything at the step.
 """
 
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ class _Guess(NamedTuple):
     submitted: Submitted
     contexts: list[Any]  # for decompression
     grads: list[torch.Tensor]  # empty for a bucket with a sparse gradient, which is never reduced early
-    versions: list[int]
+    marks: list[tuple[int, complex]]
     weight: float
 
 
@@ -82,12 +82,16 @@ class Overlap:
         while not self._cautious_steps and self._next_is_ready():
             self._start_next()
 
-    def reduce(self) -> None:
+    def reduce(self, edited: bool) -> None:
         self._forget_before_join()
+        early = len(self._guesses)
         while len(self._guesses) < len(self._buckets):
             self._start_next()
         guesses, self._guesses = self._guesses, []
-        wrong = [not self._holds(*pair) for pair in zip(guesses, self._buckets, strict=True)]
+        wrong = [
+            not guess.grads or (number < early and (edited or not self._holds(guess, self._buckets[number])))
+            for number, guess in enumerate(guesses)
+        ]
         misjudged = any(is_wrong and guess.grads for is_wrong, guess in zip(wrong, guesses, strict=True))
         self._cautious_steps = _CAUTIOUS_STEPS if misjudged else max(self._cautious_steps - 1, 0)
         results = [_outputs(guess) for guess in guesses]
@@ -119,19 +123,15 @@ class Overlap:
         pairs = [reducer.compression.compress(grad.detach()) for grad in grads]
         tensors = [tensor for tensor, _ in pairs] or [torch.empty(0, device="cpu")]
         call = reducer.call._replace(tensors=tensors, name=f"{reducer.call.name}.{number}", in_place=False)
-        versions = [grad._version for grad in grads]
+        marks = [_mark_of(grad) for grad in grads]
         self._guesses.append(
-            _Guess(Submitted(call), [context for _, context in pairs], grads, versions, call.weight)
+            _Guess(Submitted(call), [context for _, context in pairs], grads, marks, call.weight)
         )
 
     def _holds(self, guess: _Guess, bucket: Parameters) -> bool:
-        return (
-            bool(guess.grads)
-            and guess.weight == self._reducer.call.weight
-            and all(
-                param.grad is grad and grad._version == version
-                for param, grad, version in zip(bucket, guess.grads, guess.versions, strict=True)
-            )
+        return guess.weight == self._reducer.call.weight and all(
+            param.grad is grad and _mark_of(grad) == mark
+            for param, grad, mark in zip(bucket, guess.grads, guess.marks, strict=True)
         )
 
     def _forget_before_join(self) -> None:
@@ -144,6 +144,14 @@ class Overlap:
         guesses, self._guesses = self._guesses, []
         for guess in guesses:
             _outputs(guess)
+
+
+def _mark_of(grad: torch.Tensor) -> tuple[int, complex]:
+    """Writes through `.data` or by a collective leave the version as it is, so the values are summed too.
+
+    On a GPU, reading the sum would stall backward.
+    """
+    return grad._version, grad.detach().sum().item() if grad.is_cpu else 0
 
 
 def _outputs(guess: _Guess) -> list[torch.Tensor] | None:

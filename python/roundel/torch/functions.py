@@ -10,6 +10,7 @@ from roundel._runtime.calls import run
 from roundel._runtime.collectives._movements import broadcast_call
 from roundel._runtime.objects import allgather_object, broadcast_object
 from roundel._runtime.process_sets import ProcessSet, global_process_set
+from roundel.torch._agreement import require_same
 from roundel.torch._devices import by_device
 
 __all__ = ["allgather_object", "broadcast_object", "broadcast_optimizer_state", "broadcast_parameters"]
@@ -32,6 +33,7 @@ def broadcast_parameters(
             raise ValueError(f"params[{name or position!r}] is of type {type(tensor).__name__}, not a tensor")
     if all(isinstance(name, str) for name, _ in named):
         named.sort(key=lambda item: item[0])
+    require_same("parameter names", [repr(name) for name, _ in named], process_set)
     _broadcast([tensor for _, tensor in named], root_rank, "parameters", process_set)
 
 
@@ -49,10 +51,10 @@ def broadcast_optimizer_state(
         raise ValueError("the state of torch.optim.LBFGS cannot be broadcast")
     groups = optimizer.param_groups
     params = [param for group in groups for param in group["params"]]
-    # Ranks whose parameters differ fail here, all together, before anything changes.
-    sizes = torch.empty(0, *(len(group["params"]) for group in groups), device="cpu")
-    shapes = [torch.empty(0, *param.shape, device="cpu") for param in params]
-    _broadcast([*shapes, sizes], root_rank, "optimizer parameters", process_set)
+    shapes = [
+        f"{list(param.shape)} in group {i}" for i, group in enumerate(groups) for param in group["params"]
+    ]
+    require_same("optimizer's parameters", [*shapes, f"{len(groups)} groups"], process_set)
 
     is_root = session.rank() == root_rank
     options, states = broadcast_object(

@@ -3,6 +3,7 @@
 import collections
 import functools
 import warnings
+import weakref
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -62,6 +63,7 @@ def DistributedOptimizer(
     reduces = process_set.included() and len(process_set.ranks) > 1
     wrapped = _wrap(optimizer, Adasumming if reduces and op == Adasum else Distributed)
     wrapped.backward_passes_per_step = backward_passes_per_step
+    wrapped._parameter_names = names
     if not reduces:
         return wrapped
     # Optimizers are numbered among those of like shapes, so one that only some ranks make disturbs no other.
@@ -78,6 +80,7 @@ def DistributedOptimizer(
         wrapped._gradients = Gradients(reducer, names, groups, backward_passes_per_step)
         wrapped._gradients.add(list(names))
         wrapped._gradients.adopt_trainable()
+        wrapped._step_supports_amp_scaling = True
     return wrapped
 
 
@@ -87,7 +90,17 @@ def _wrap(optimizer: torch.optim.Optimizer, mixin: type) -> Distributed:
     # A scheduler puts a `step` on the instance, which is bound to the original.
     wrapped.__dict__.update({key: value for key, value in vars(optimizer).items() if key != "step"})
     wrapped._original = optimizer
+    if isinstance(optimizer, torch.optim.Optimizer):
+        optimizer.register_load_state_dict_post_hook(functools.partial(_share_loaded, weakref.ref(wrapped)))
     return wrapped
+
+
+def _share_loaded(owner: "weakref.ref[Distributed]", loaded: torch.optim.Optimizer) -> None:
+    """Loading replaces the state and the groups. The two optimizers share their hooks, so either may have."""
+    if wrapped := owner():
+        for each in (wrapped, wrapped._original):
+            each.param_groups, each.state = loaded.param_groups, loaded.state
+        wrapped._forget()
 
 
 @functools.lru_cache(maxsize=64)

@@ -179,3 +179,30 @@ def test_an_unknown_interface_is_named(hosts):
             hvd.init()
 
     run_ranks(start, 2, hosts=hosts[:2], init=False, env={"ROUNDEL_INTERFACE": "nowhere0"})
+
+
+@on_ranks(2)
+def test_init_forms_the_group_again_after_another_rank_shut_down(rank, size):
+    if rank == 0:
+        with pytest.raises(hvd.HorovodInternalError, match="rank 1 has shut down"):
+            hvd.barrier()
+    else:
+        hvd.shutdown()
+    hvd.init()
+    assert hvd.allgather_object(rank) == [0, 1]
+
+
+def test_a_daemon_thread_in_a_call_does_not_spoil_the_exit():
+    program = """
+import threading, time, numpy as np, roundel.numpy as hvd
+hvd.init()
+def loop(data=np.ones(1_000_000)):
+    try:
+        while True:
+            hvd.allreduce_(data, prescale_factor=0.5)
+    except hvd.HorovodInternalError:
+        pass
+threading.Thread(target=loop, daemon=True).start()
+time.sleep(0.05)
+"""
+    assert [subprocess.run([sys.executable, "-c", program]).returncode for _ in range(8)] == [0] * 8

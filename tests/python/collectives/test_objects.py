@@ -26,6 +26,8 @@ def test_an_object_that_cannot_be_pickled_raises_everywhere(rank, size):
     for collective in (hvd.broadcast_object, hvd.allgather_object):
         with pytest.raises(hvd.HorovodInternalError if rank else TypeError, match="pickle"):
             collective(None if rank else threading.Lock())
+    with pytest.raises(ValueError, match="root_rank must be a rank, not None"):
+        hvd.broadcast_object(1, None)
     assert hvd.allgather_object(rank) == [0, 1]
 
 

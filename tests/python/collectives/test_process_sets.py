@@ -1,6 +1,7 @@
 """Collectives among some of the ranks."""
 
 import copy
+import pickle
 import time
 
 import numpy as np
@@ -124,3 +125,8 @@ def test_a_set_finishes_its_work_after_an_outsider_has_left(rank, size):
     if rank != 0:
         time.sleep(0.2 * rank)
         assert hvd.allreduce(np.ones(1), op=hvd.Sum, process_set=pair) == 2
+
+
+def test_the_global_set_travels_to_workers_as_itself():
+    assert pickle.loads(pickle.dumps(hvd.global_process_set)) is hvd.global_process_set
+    assert pickle.loads(pickle.dumps(hvd.ProcessSet([1, 0]))).ranks == [0, 1]

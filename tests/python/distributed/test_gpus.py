@@ -78,6 +78,8 @@ def reductions(rank, size, path):
     gpu = gpu_for(path, rank)
     ops = [hvd.Average, hvd.Sum, hvd.Min, hvd.Max, hvd.Product]
     cases = [*itertools.product(FLOATS + WHOLE, ops), *itertools.product([torch.complex64], ops[:2])]
+    averaged_on_host = [(dtype, hvd.Average) for dtype in WHOLE if dtype is not torch.bool]
+    cases = [case for case in cases if case not in averaged_on_host]
     for (dtype, op), (before, after) in itertools.product(cases, [(1, 1), (0.5, 30)]):
         factors = {"prescale_factor": before, "postscale_factor": after}
         compare(gpu, hvd.allreduce, values(rank, 5, dtype=dtype), op=op, **factors)
@@ -89,8 +91,8 @@ def reductions(rank, size, path):
         if shape:
             compare(gpu, in_background(hvd.reducescatter_async), values(rank, *shape))
     mixed = [values(rank, *shape, dtype=dtype) for dtype in FLOATS + WHOLE for shape in [(3,), (0,), (2, 2)]]
-    compare(gpu, grouped(hvd.grouped_allreduce), *mixed)
-    compare(gpu, grouped(hvd.grouped_allreduce_), *mixed)
+    compare(gpu, grouped(hvd.grouped_allreduce), *mixed, op=hvd.Sum)
+    compare(gpu, grouped(hvd.grouped_allreduce_), *mixed, op=hvd.Sum)
     compare(gpu, lambda tensor: (hvd.allreduce_(tensor.T[::2]), tensor), values(rank, 3, 4))
 
     compare(gpu, hvd.allreduce, torch.tensor([60000.0, 1 + 2047 * (rank == 0)]).half())  # half sums go wrong
@@ -101,7 +103,7 @@ def reductions(rank, size, path):
 
     gpu.calls.clear()
     lacking = [(torch.int16, hvd.Sum), (torch.complex128, hvd.Product), (torch.float32, hvd.Adasum)]
-    for dtype, op in lacking[: 2 if size == 3 else 3]:
+    for dtype, op in lacking[: 2 if size == 3 else 3] + averaged_on_host:
         compare(gpu, hvd.allreduce, values(rank, 5, dtype=dtype), op=op)
     assert set(gpu.calls) == {"pinned"}
 

@@ -303,3 +303,21 @@ def test_the_probes_answer_as_a_gloo_build_does_even_before_init():
     assert (hvd.nccl_built() > 20000) if torch.distributed.is_nccl_available() else (hvd.nccl_built() == 0)
     with pytest.raises(ValueError, match="MPI is not in use"):
         hvd.mpi_threads_supported()
+
+
+@on_ranks(3)
+def test_an_average_of_whole_numbers_never_overflows(rank, size):
+    for dtype in REAL[:5]:
+        limits = torch.iinfo(dtype)
+        mine = torch.tensor([limits.max - rank, limits.min + rank, limits.max - rank // 2], dtype=dtype)
+        expected = torch.tensor([limits.max - 1, limits.min + 1, limits.max - 1], dtype=dtype)
+        same(hvd.grouped_allreduce([mine, torch.ones(1)])[0], expected)
+        same(hvd.reducescatter(mine), expected[rank : rank + 1])
+
+
+@on_ranks(2)
+def test_a_dropped_sparse_result_frees_its_name(rank, size):
+    for _ in range(3):
+        hvd.sparse_allreduce_async(torch.ones(1).to_sparse(), "s", hvd.Sum)
+        hvd.barrier()
+    assert hvd.sparse_allreduce_async(torch.ones(1).to_sparse(), "s", hvd.Sum)().to_dense() == 2

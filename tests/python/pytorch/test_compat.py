@@ -1,6 +1,7 @@
 """The `horovod` package of roundel-horovod."""
 
 import importlib
+import os
 import subprocess
 import sys
 
@@ -68,3 +69,16 @@ def test_beside_real_horovod_the_import_says_what_to_do(tmp_path, horovods_files
     assert ran.stdout == "True\n"
     assert "and roundel-horovod are both installed" in ran.stderr
     assert "pip uninstall horovod roundel-horovod" in ran.stderr
+
+
+def test_the_helpers_that_horovods_tests_import(monkeypatch):
+    from horovod.common.util import env
+    from horovod.runner.util.threads import in_thread
+
+    monkeypatch.setenv("KEPT", "before")
+    seen = []
+    with env(KEPT="during", ADDED="1", IGNORED=None):
+        in_thread(lambda *names: seen.extend(map(os.environ.get, names)), ("KEPT", "ADDED", "IGNORED")).join()
+    assert seen == ["during", "1", None]
+    assert (os.environ["KEPT"], "ADDED" in os.environ) == ("before", False)
+    assert in_thread(lambda: 1 / 0, silent=True).daemon

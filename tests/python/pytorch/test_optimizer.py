@@ -404,3 +404,50 @@ def test_a_large_model_on_several_hosts_reduces_during_backward(hosts):
 
     assert run_ranks(started_early, 2, hosts=hosts[:2]) == [3, 3]
     assert run_ranks(started_early, 2) == [None, None]
+
+
+@both_modes
+@pytest.mark.parametrize("unscale_first", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
+@on_ranks(2)
+def test_a_scaler_that_steps_without_synchronize_skips_on_all_ranks(rank, size, mode, unscale_first, fused):
+    use(mode)
+    _overlap._CAUTIOUS_STEPS = 0
+    model, optimizer, reference, plain = twins(
+        lambda model: torch.optim.SGD(model.parameters(), 0.1, fused=fused)
+    )
+    scaler = torch.amp.GradScaler("cpu")
+    for step in range(3):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model, rank, step) * (torch.inf if (step, rank) == (1, 1) else 1)).backward()
+        if unscale_first:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        if step != 1:
+            take_step(plain, mean_loss(reference, range(size), step))
+    assert_twins(model, reference)
+
+
+@both_modes
+@on_ranks(2)
+def test_edits_that_torch_does_not_track_count_too(rank, size, mode):
+    use(mode)
+    _overlap._CAUTIOUS_STEPS = 0
+    param = nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([param], 1))
+    for edit, expected in ((lambda: param.grad.data.mul_(2), 3), (lambda: hvd.broadcast_(param.grad, 0), 1)):
+        optimizer.zero_grad()
+        (param * (rank + 1)).backward()
+        edit()
+        optimizer.step()
+        assert param.grad == expected
+
+
+@on_ranks(2)
+def test_loading_into_the_original_reaches_the_wrapped_optimizer(rank, size):
+    original = momentum(network())
+    optimizer = hvd.DistributedOptimizer(original)
+    original.load_state_dict(torch.optim.SGD(network().parameters(), lr=7).state_dict())
+    assert optimizer.param_groups[0]["lr"] == 7
+    assert len(set(optimizer._parameter_names.values())) == 6

@@ -103,7 +103,24 @@ def test_optimizers_that_cannot_be_broadcast_raise_on_every_rank(rank, size):
         hvd.broadcast_optimizer_state(torch.optim.LBFGS(network(0).parameters()), 0)
     optimizer = torch.optim.SGD(nn.Linear(2 + rank, 1).parameters(), lr=1 + rank)
     with pytest.raises(
-        hvd.HorovodInternalError, match=r'shape of tensor 0 in broadcast "optimizer parameters"'
+        hvd.HorovodInternalError, match=r"rank 0: \[1, 2\] in group 0; rank 1: \[1, 3\] in group 0"
     ):
         hvd.broadcast_optimizer_state(optimizer, 0)
     assert optimizer.param_groups[0]["lr"] == 1 + rank
+
+
+@on_ranks(2)
+def test_many_groups_expanded_buffers_and_names_that_differ(rank, size):
+    groups = [{"params": [nn.Parameter(torch.ones(2)) for _ in range(10)], "lr": rank + i} for i in range(30)]
+    optimizer = torch.optim.SGD(groups)
+    hvd.broadcast_optimizer_state(optimizer, 1)
+    assert [group["lr"] for group in optimizer.param_groups] == list(range(1, 31))
+
+    expanded = (torch.arange(2) + rank).expand(3, 2)
+    hvd.broadcast_parameters([expanded], 1)
+    assert expanded.tolist() == [[1, 2]] * 3
+
+    state = {name: torch.tensor(rank) for name in ["ab", "ac"][rank]}
+    with pytest.raises(hvd.HorovodInternalError, match=r"parameter names \(rank 0: 'b'; rank 1: 'c'\)"):
+        hvd.broadcast_parameters(state, 0)
+    assert state["a"] == rank

@@ -1,5 +1,6 @@
 """The collectives that move rows without changing them: allgather, broadcast and alltoall."""
 
+import functools
 import operator
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -7,7 +8,7 @@ from typing import Any, TypeVar
 from roundel._runtime import handles
 from roundel._runtime.calls import Call, Kind, Outcome, adapter_of, run
 from roundel._runtime.collectives._forms import blocking
-from roundel._runtime.process_sets import ProcessSet, global_process_set
+from roundel._runtime.process_sets import ProcessSet, global_process_set, root_of
 
 T = TypeVar("T")
 
@@ -77,7 +78,7 @@ def alltoall(
     Without `splits` the parts are equal. With it, the result is a pair: the rows, and how many each sent.
     """
     outcome = blocking(Call(Kind.ALLTOALL, [tensor], name, process_set, splits=_counts(splits)))
-    return handles.only(outcome) if splits is None else _with_splits(outcome)
+    return handles.only(outcome) if splits is None else _with_splits(splits, outcome)
 
 
 def alltoall_async(
@@ -85,7 +86,8 @@ def alltoall_async(
 ) -> int:
     """Start an `alltoall`, and return its handle, whose result is always the pair."""
     return handles.start(
-        Call(Kind.ALLTOALL, [tensor], name, process_set, splits=_counts(splits)), _with_splits
+        Call(Kind.ALLTOALL, [tensor], name, process_set, splits=_counts(splits)),
+        functools.partial(_with_splits, splits),
     )
 
 
@@ -93,16 +95,6 @@ def broadcast_call(
     tensors: list[Any], root_rank: int, name: str | None, process_set: ProcessSet, in_place: bool
 ) -> Call:
     return Call(Kind.BROADCAST, tensors, name, process_set, in_place, root=root_of(root_rank))
-
-
-def root_of(root_rank: int) -> int:
-    try:
-        root = operator.index(root_rank)
-    except TypeError:
-        root = -1
-    if not 0 <= root < 2**31:
-        raise ValueError(f"root_rank must be a rank, not {root_rank!r}")
-    return root
 
 
 def _counts(splits: Any) -> list[int]:
@@ -125,5 +117,5 @@ def _counts(splits: Any) -> list[int]:
     return counts
 
 
-def _with_splits(outcome: Outcome) -> tuple[Any, Any]:
-    return outcome.tensors[0], adapter_of(outcome.tensors).int32_vector(outcome.splits)
+def _with_splits(given: Any, outcome: Outcome) -> tuple[Any, Any]:
+    return outcome.tensors[0], adapter_of(outcome.tensors).int32_vector(outcome.splits, beside=given)

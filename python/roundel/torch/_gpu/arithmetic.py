@@ -8,7 +8,7 @@ HALVES = (torch.float16, torch.bfloat16)
 
 
 def scale_into(out: torch.Tensor, values: torch.Tensor, factor: float, divisor: int = 1) -> None:
-    """Write `values * factor / divisor`. Whole numbers are truncated, and saturate."""
+    """Write `values * factor / divisor`. Whole numbers, which have no divisor, are truncated and saturate."""
     if factor == 1 and divisor == 1:
         if out.data_ptr() != values.data_ptr():
             out.copy_(values)
@@ -18,14 +18,9 @@ def scale_into(out: torch.Tensor, values: torch.Tensor, factor: float, divisor: 
         torch.mul(torch.view_as_real(values), factor / divisor, out=torch.view_as_real(out))
     elif values.is_floating_point():
         torch.mul(values, factor / divisor, out=out)
-    elif factor == 1:
-        out.copy_(values.long().div(divisor, rounding_mode="trunc"))
     else:
         limits = torch.iinfo(values.dtype)
-        # On a GPU, torch divides by a number through its reciprocal, which can miss a whole quotient.
-        exact = (values.double() * factor).div_(
-            torch.full((), divisor, dtype=torch.float64, device=values.device)
-        )
+        exact = values.double() * factor
         high, inside = exact >= float(limits.max), exact > float(limits.min)
         out.copy_(exact.masked_fill_(high | ~inside, 0))
         out.masked_fill_(high, limits.max).masked_fill_(~inside, limits.min)

@@ -9,13 +9,17 @@ import torch
 from roundel.torch._gpu.platform import PLATFORMS
 
 
+class DeviceError(ValueError, RuntimeError):
+    """A bad argument, for which Horovod's programs expect a RuntimeError."""
+
+
 def device_of(tensors: Iterable[torch.Tensor]) -> torch.device:
     """Return the GPU that all of a collective's tensors are on."""
     places = {(tensor.device, tensor.is_cpu) for tensor in tensors}
     (device, _), *others = places
     if others or device.type not in PLATFORMS:
         found = " and ".join(sorted(str(device) for device, _ in places))
-        raise ValueError(f"a collective takes tensors on the CPU or on one CUDA device, not on {found}")
+        raise DeviceError(f"a collective takes tensors on the CPU or on one CUDA device, not on {found}")
     return device
 
 

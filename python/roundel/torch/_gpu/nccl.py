@@ -15,6 +15,7 @@ from roundel.torch._gpu.lane import Lane
 Tensors = Sequence[torch.Tensor]
 
 _LACKING = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
+_WHOLE = (torch.int8, torch.uint8, torch.int32, torch.int64)
 _OP_NAMES = {ops.Average: "SUM", ops.Sum: "SUM", ops.Min: "MIN", ops.Max: "MAX", ops.Product: "PRODUCT"}
 
 
@@ -23,7 +24,9 @@ def can_run(call: Call) -> bool:
     if call.kind not in (Kind.ALLREDUCE, Kind.REDUCESCATTER):
         return True
     return call.op != ops.Adasum and not any(
-        tensor.dtype in _LACKING or (tensor.is_complex() and call.op == ops.Product)
+        tensor.dtype in _LACKING
+        or (tensor.is_complex() and call.op == ops.Product)
+        or (tensor.dtype in _WHOLE and call.op == ops.Average)  # the sum could overflow
         for tensor in call.tensors
     )
 
