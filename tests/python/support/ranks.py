@@ -29,11 +29,11 @@ class Died:
 
 
 @functools.cache
-def _zygote():
+def _zygote(preload):
     mine, theirs = socket.socketpair()
     script = Path(__file__).with_name("zygote.py")
     process = subprocess.Popen(
-        [sys.executable, "-P", script, str(theirs.fileno())], pass_fds=[theirs.fileno()]
+        [sys.executable, "-P", script, str(theirs.fileno()), *preload], pass_fds=[theirs.fileno()]
     )
     theirs.close()
     atexit.register(process.wait)
@@ -41,11 +41,12 @@ def _zygote():
     return mine
 
 
-def run_ranks(fn, size, *args, env=None, hosts=None, init=True, may_die=(), timeout=120):
+def run_ranks(fn, size, *args, env=None, hosts=None, init=True, may_die=(), timeout=120, preload=()):
     """Return `fn(rank, size, *args)` from each rank, or fail with the tracebacks of those that raised.
 
     `hosts` has a `support.hosts.Host` for each rank. The ranks in `may_die` are not waited for, but killed
-    at the end; their result is `Died` unless they had one by then.
+    at the end; their result is `Died` unless they had one by then. The modules in `preload` are imported
+    once, before any fork.
     """
     if (module := sys.modules.get(fn.__module__)) and "test_" in fn.__module__:
         cloudpickle.register_pickle_by_value(module)
@@ -58,7 +59,7 @@ def run_ranks(fn, size, *args, env=None, hosts=None, init=True, may_die=(), time
     with contextlib.ExitStack() as stack:
         pipes = []
         for rank in range(size):
-            pipes.append(_fork(stack))
+            pipes.append(_fork(stack, _zygote(preload)))
             host = hosts[rank].pid if hosts else None
             pipes[-1].send({**job, "rank": rank, "host": host, "env": {**os.environ, **(env or {})}})
         return _collect(pipes, may_die, time.monotonic() + timeout)
@@ -79,11 +80,11 @@ def on_ranks(*sizes, **options):
     return decorate
 
 
-def _fork(stack):
+def _fork(stack, zygote):
     mine, theirs = socket.socketpair()
-    socket.send_fds(_zygote(), [b"f"], [theirs.fileno(), 1, 2])  # pytest swaps 1 and 2 to capture output
+    socket.send_fds(zygote, [b"f"], [theirs.fileno(), 1, 2])  # pytest swaps 1 and 2 to capture output
     theirs.close()
-    (process,) = socket.recv_fds(_zygote(), 1, 1)[1]
+    (process,) = socket.recv_fds(zygote, 1, 1)[1]
     stack.callback(_end, process)
     return stack.enter_context(Connection(mine.detach()))
 

@@ -1,6 +1,7 @@
 """The process that `support.ranks` forks its ranks from."""
 
 import ctypes
+import importlib
 import os
 import signal
 import socket
@@ -77,4 +78,6 @@ def serve(requests):
     os._exit(0)
 
 
+for module in sys.argv[2:]:
+    importlib.import_module(module)
 serve(socket.socket(fileno=int(sys.argv[1])))

@@ -17,11 +17,10 @@ from roundel._estimator.params import parameter, replaced, with_accessors
 from roundel._estimator.procedure import Plan
 from roundel._estimator.torch import pickling, saving, state
 from roundel._estimator.torch.model import TorchModel
-from roundel._estimator.torch.modules import check_module
+from roundel._estimator.torch.modules import check_compression, check_module
 from roundel._estimator.torch.monitor import Monitor
 from roundel._estimator.torch.objective import Objective, check_losses
 from roundel._estimator.torch.trainer import TorchTrainer
-from roundel._runtime.compression import Compression
 from roundel.torch._optimizer import Distributed
 
 _SENT = (
@@ -74,9 +73,7 @@ class TorchEstimator(Estimator[TorchTrainer, TorchModel]):
             raise ValueError("optimizer must not be a DistributedOptimizer: fit wraps it on each worker")
         if isinstance(optimizer, torch.optim.LBFGS):
             raise ValueError("optimizer cannot be LBFGS, which evaluates the loss many times in a step")
-        compression = Compression.none if self.gradient_compression is None else self.gradient_compression
-        if not all(callable(getattr(compression, method, None)) for method in ("compress", "decompress")):
-            raise ValueError(f"gradient_compression must be such as Compression.fp16, not {compression!r}")
+        compression = check_compression(self.gradient_compression)
         objective = self._make_objective(plan)
         trainer = TorchTrainer(
             model=model,

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from roundel._runtime.compression import Compression, Compressor
 from roundel._runtime.state import rank, size
 
 
@@ -19,6 +20,14 @@ def check_module(model: Any) -> nn.Module:
     if devices := {weight.device.type for weight in model.parameters()} - {"cpu"}:
         raise ValueError(f"model must be on the CPU, but has parameters on {', '.join(sorted(devices))}")
     return model
+
+
+def check_compression(given: Any) -> Compressor:
+    """Check the `gradient_compression` parameter."""
+    compression = Compression.none if given is None else given
+    if not all(callable(getattr(compression, method, None)) for method in ("compress", "decompress")):
+        raise ValueError(f"gradient_compression must be such as Compression.fp16, not {compression!r}")
+    return compression
 
 
 def bind(optimizer: Optimizer, model: nn.Module) -> None:

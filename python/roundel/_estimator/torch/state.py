@@ -19,8 +19,8 @@ from roundel._estimator.checkpoint import Position
 def weights_of(model: nn.Module) -> dict[str, Any]:
     """Return the model's state dict in plain types, sharing its tensors."""
     weights = model.state_dict()
-    plain_weights: Any = collections.OrderedDict(_plain(weights, "model.state_dict()"))
-    plain_weights._metadata = _plain(getattr(weights, "_metadata", {}), "model.state_dict()._metadata")
+    plain_weights: Any = collections.OrderedDict(plain(weights, "model.state_dict()"))
+    plain_weights._metadata = plain(getattr(weights, "_metadata", {}), "model.state_dict()._metadata")
     return plain_weights  # type: ignore[no-any-return]
 
 
@@ -33,11 +33,11 @@ def state_of(model: nn.Module, optimizer: Optimizer, scheduler: LRScheduler | No
     """Return these objects' part of a checkpoint, sharing their tensors."""
     state = {
         "model": weights_of(model),
-        "optimizer": _plain(optimizer.state_dict(), "optimizer.state_dict()"),
+        "optimizer": plain(optimizer.state_dict(), "optimizer.state_dict()"),
         "optimizer_class": type(optimizer).__name__,
     }
     if scheduler is not None:
-        state["scheduler"] = _plain(scheduler.state_dict(), "lr_scheduler.state_dict()")
+        state["scheduler"] = plain(scheduler.state_dict(), "lr_scheduler.state_dict()")
         state["scheduler_class"] = type(scheduler).__name__
     return state
 
@@ -80,16 +80,16 @@ def restore(
     return position, saved
 
 
-def _plain(value: Any, where: str) -> Any:
+def plain(value: Any, where: str) -> Any:
     """Return `value` in the types that `weights_only` loads. Learning rates are often NumPy scalars."""
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, torch.Tensor):
         return value.detach()
     if isinstance(value, Mapping):
-        return {_plain(key, where): _plain(item, f"{where}[{key!r}]") for key, item in value.items()}
+        return {plain(key, where): plain(item, f"{where}[{key!r}]") for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [_plain(item, where) for item in value]
+        items = [plain(item, where) for item in value]
         return items if isinstance(value, list) else tuple(items)
     if value is None or type(value) in (bool, int, float, str):
         return value
