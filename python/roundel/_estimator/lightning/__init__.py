@@ -1,0 +1,1 @@
+"""The estimator for Lightning modules, and the strategy that it trains with."""
