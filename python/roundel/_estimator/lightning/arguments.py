@@ -1,0 +1,82 @@
+"""The arguments of Lightning's `Trainer`: checked on the driver, and completed on each worker."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from roundel._estimator.lightning.files import Scratch
+from roundel._estimator.lightning.packages import find
+from roundel._estimator.logs import Log
+
+# What the estimator decides, with the values that do not contradict it.
+_FIXED = {
+    "strategy": ("auto", "roundel"),
+    "accelerator": ("auto", "cpu"),
+    "devices": ("auto", 1),
+    "num_nodes": (1,),
+    "sync_batchnorm": (False,),
+}
+
+
+def as_list(value: Any) -> list[Any]:
+    """Lightning takes one callback or logger, or several."""
+    if value is None or isinstance(value, bool):
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def check(package: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the user's arguments without those that the estimator decides."""
+    known = inspect.signature(find(package, "Trainer")).parameters
+    if unknown := [name for name in arguments if name not in known]:
+        raise ValueError(f"trainer_args has {unknown}, which Lightning 2's Trainer does not take")
+    for name in _FIXED.keys() & arguments.keys():
+        if arguments[name] not in _FIXED[name]:
+            raise ValueError(
+                f"trainer_args cannot set {name} to {arguments[name]!r}: each of the num_proc workers "
+                "trains on its CPU, with Roundel's strategy"
+            )
+    for name, base in (("callbacks", "Callback"), ("logger", "loggers.Logger")):
+        for value in as_list(arguments[name]):
+            if not isinstance(value, find(package, base)):
+                raise ValueError(f"{name} takes instances of {package}.{base}, not {value!r}")
+    return {name: value for name, value in arguments.items() if name not in _FIXED}
+
+
+def complete(package: str, given: Mapping[str, Any], scratch: Scratch, first_epoch: int) -> dict[str, Any]:
+    """Return all the arguments but the strategy. Loggers are pointed at the run's folder."""
+    callbacks = as_list(given["callbacks"])
+
+    def asks_for(callback: str) -> bool:
+        return any(isinstance(each, find(package, f"callbacks.{callback}")) for each in callbacks)
+
+    defaults = {
+        "accelerator": "cpu",
+        "devices": 1,
+        "num_sanity_val_steps": 0,
+        "default_root_dir": scratch.logs,
+        "enable_checkpointing": asks_for("Checkpoint"),  # the run's own checkpoint does not need one
+        "enable_model_summary": asks_for("ModelSummary"),
+        "enable_progress_bar": asks_for("ProgressBar"),  # the driver has one
+    }
+    logger = _logger(package, given["logger"], scratch, first_epoch)
+    arguments: dict[str, Any] = defaults | dict(given) | {"callbacks": callbacks, "logger": logger}
+    for limit in ("min_epochs", "max_epochs"):  # these count from the start of this fit
+        if (arguments.get(limit) or 0) > 0:
+            arguments[limit] += first_epoch
+    return arguments
+
+
+def _logger(package: str, given: Any, scratch: Scratch, first_epoch: int) -> Any:
+    csv, tensorboard = (find(package, f"loggers.{kind}Logger") for kind in ("CSV", "TensorBoard"))
+    if given is None or given is True:
+        if scratch.is_kept and Log.is_available():
+            return tensorboard(scratch.logs, name="", version="", default_hp_metric=False)
+        return csv(scratch.logs, name="", version=first_epoch)
+    for logger in as_list(given) if scratch.is_kept else ():
+        if isinstance(logger, csv | tensorboard):
+            logger._root_dir = logger._save_dir = scratch.logs
+            logger._fs = csv(scratch.logs)._fs
+            if logger._version is None:  # it would count the folders here, where earlier fits have left none
+                logger._version = first_epoch
+    return given

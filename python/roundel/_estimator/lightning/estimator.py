@@ -1,0 +1,158 @@
+"""The parameters that are particular to Lightning, and their checks."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from roundel._engine.api import schema_of
+from roundel._estimator import checks
+from roundel._estimator.estimator import Estimator
+from roundel._estimator.frames import open_frame
+from roundel._estimator.lightning import arguments, checkpoint
+from roundel._estimator.lightning.model import LightningModel, dtype_choices
+from roundel._estimator.lightning.packages import choose_package, find, package_of
+from roundel._estimator.lightning.plan import ColumnPlan
+from roundel._estimator.lightning.trainer import LightningTrainer
+from roundel._estimator.params import parameter, replaced, with_accessors, without_effect
+from roundel._estimator.procedure import Plan
+from roundel._estimator.torch import TorchEstimator, pickling, saving
+from roundel._estimator.torch.modules import check_compression, check_module
+
+_FOR_PLAIN_MODULES = ("optimizer", "loss", "loss_weights", "loss_constructors", "metrics")
+_FOR_TRAINER = ("callbacks", "logger", "log_every_n_steps", "profiler")
+_SENT = ("model", *_FOR_TRAINER, "trainer_args", "gradient_compression", "transformation_fn")
+
+
+@with_accessors
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class LightningEstimator(Estimator[LightningTrainer, LightningModel]):
+    """Trains a `LightningModule` on a frame, data-parallel, with Lightning's own `Trainer` on each worker.
+
+    `model`, `feature_cols`, `input_shapes` and `label_cols` are required by `fit`. Each keyword is an
+    attribute too, and has Horovod's getter and setter, such as `setTrainerArgs`.
+    """
+
+    __module__ = "roundel"
+    _saved_as = "LightningEstimator"
+    _freeze, _thaw = staticmethod(saving.freeze), staticmethod(saving.thaw)
+    _run_prefix = "pytorch"
+
+    model: nn.Module | None = parameter("a LightningModule, or a plain module with optimizer and loss")
+    input_dtypes: Sequence[Any] | None = parameter("the dtype of each feature; by default its column's")
+    callbacks: Sequence[Any] = parameter("Lightning callbacks, which are copied to every worker", [])
+    logger: Any = parameter("one or more Lightning loggers, or False; by default TensorBoard in the store")
+    log_every_n_steps: int = parameter("the steps between the values that loggers get", 50)
+    profiler: Any = parameter("a Lightning profiler, or its name")
+    trainer_args: Mapping[str, Any] | None = parameter("arguments of Trainer, which override the others")
+    terminate_on_nan: bool = parameter("whether weights are checked after each step, not each epoch", False)
+    gradient_compression: Any = parameter("how gradients travel, such as Compression.fp16")
+    transformation_removed_fields: Sequence[str] | None = parameter("keys that batches are not to have")
+    use_gpu: bool | None = parameter("training is on the CPU; True is refused where a worker has a GPU")
+    num_gpus: int | None = parameter("0 means use_gpu=False, and 1 use_gpu=True", accessor="NumGPUs")
+
+    optimizer: Optimizer | None = parameter("for a plain module: an optimizer over its parameters")
+    loss: Any = parameter("for a plain module: a function of (output, label), or one for each label")
+    loss_weights: Sequence[float] | None = parameter("for a plain module: the weight of each loss")
+    loss_constructors: Any = parameter("for a plain module: functions that make the losses on each worker")
+    metrics: Sequence[Any] = parameter("for a plain module: groups of functions of (output, label)", [])
+
+    train_minibatch_fn: Any = replaced("write the step in a LightningModule, or use TorchEstimator")
+
+    transformation_edit_fields: Any = without_effect()
+    loader_num_epochs: int | None = without_effect()
+    debug_data_loader: bool = without_effect(False)
+    train_async_data_loader_queue_size: int | None = without_effect()
+    val_async_data_loader_queue_size: int | None = without_effect()
+
+    def fit(self, df: Any) -> LightningModel:
+        """Train on `df`, which is any frame that `run_on_dataframe` takes, and return the fitted model.
+
+        Bad parameters and bad data raise `ValueError`; a failure on a worker raises `WorkerError`.
+        The module, the callbacks and the loggers that the estimator was given are not changed.
+        """
+        df = open_frame(df)
+        fitted = super().fit(df)
+        if package_of(self.model):
+            schema, transformed = schema_of(df), self.transformation_fn is not None
+            choices = dtype_choices(schema, self.feature_cols or (), transformed)
+            fitted._learn_forward(schema, [fitted.input_dtypes or ()] if self.input_dtypes else choices)
+        return fitted
+
+    def _plan(self, run_id: str) -> Plan:
+        plan = super()._plan(run_id)
+        if not isinstance(self.trainer_args, Mapping | None):
+            raise ValueError(f"trainer_args must be a dict, not {self.trainer_args!r}")
+        if (epochs := (self.trainer_args or {}).get("max_epochs")) not in (None, -1):
+            plan = dataclasses.replace(plan, epochs=checks.whole("trainer_args['max_epochs']", epochs))
+        if plan.file is not None:
+            file = dataclasses.replace(plan.file, path=plan.file.path + checkpoint.SUFFIX)
+            plan = dataclasses.replace(plan, file=file)
+        if not package_of(self.model):
+            return plan
+        removed = self.transformation_removed_fields
+        return ColumnPlan(
+            **vars(plan),
+            casts_features=self.input_dtypes is not None,
+            removed_fields=checks.names("transformation_removed_fields", removed) if removed else (),
+        )
+
+    def _make_trainer(self, plan: Plan) -> LightningTrainer:
+        model = check_module(self.model)
+        checks.whole("log_every_n_steps", self.log_every_n_steps, minimum=0)
+        given = {name: getattr(self, name) for name in _FOR_TRAINER} | {"max_epochs": plan.epochs}
+        given |= self.trainer_args or {}
+        parts = [(name, each) for name in ("callbacks", "logger") for each in arguments.as_list(given[name])]
+        package = choose_package([("model", model), *parts])
+        plain = {name: getattr(self, name) for name in _FOR_PLAIN_MODULES}
+        if package_of(model):
+            _check_lightning_module(package, model, plain)
+            objective = None
+        else:
+            objective = TorchEstimator(model=model, **plain)._make_trainer(plan).objective
+        pickling.dumps(model, {name: getattr(self, name) for name in _SENT})
+        return LightningTrainer(
+            package=package,
+            model=model,
+            optimizer=self.optimizer,
+            objective=objective,
+            trainer_args=arguments.check(package, given),
+            compression=check_compression(self.gradient_compression),
+            use_gpu=self._wants_gpu(),
+            terminate_on_nan=bool(self.terminate_on_nan),
+        )
+
+    def _wants_gpu(self) -> bool | None:
+        if self.num_gpus is None or self.use_gpu is False:
+            return self.use_gpu
+        if self.num_gpus not in (0, 1):
+            raise ValueError(f"num_gpus is for each worker, and must be 0 or 1, not {self.num_gpus!r}")
+        return self.num_gpus == 1
+
+    def _make_model(self, trainer: LightningTrainer, **shared: Any) -> LightningModel:
+        trainer.take_best()
+        trainer.model.zero_grad()
+        epochs = shared.pop("history")
+        sides = (entry[side] for entry in epochs for side in ("train", "validation") if side in entry)
+        optimizers: Any = trainer.optimizers
+        return LightningModel(
+            model=trainer.model.eval(),
+            optimizer=optimizers[0] if len(optimizers) == 1 else optimizers or None,
+            loss=self.loss,
+            loss_constructors=self.loss_constructors,
+            history={name: value for side in sides for name, value in side["all_metrics"][0].items()},
+            epoch_history=epochs,
+            **shared,
+        )
+
+
+def _check_lightning_module(package: str, model: nn.Module, plain: Mapping[str, Any]) -> None:
+    for name, value in plain.items():
+        if value is not None and value != []:
+            raise ValueError(f"{name} is only for a plain torch.nn.Module: a LightningModule has its own")
+    is_overridden = find(package, "utilities.model_helpers.is_overridden")
+    for method in ("training_step", "configure_optimizers"):
+        if not is_overridden(method, model):
+            raise ValueError(f"model is a LightningModule without a {method} method")

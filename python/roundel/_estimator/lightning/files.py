@@ -1,0 +1,32 @@
+"""The files that loggers and `ModelCheckpoint` write. They go to a local folder, and on to the store."""
+
+from pathlib import Path
+
+from roundel._estimator.procedure import Session
+from roundel._runtime.state import rank
+
+
+class Scratch:
+    """A local folder that stands for the run's folder, which a worker may be unable to reach."""
+
+    def __init__(self, root: str, session: Session) -> None:
+        self._root = Path(root).resolve()
+        self._session = session
+        self._sent: dict[Path, tuple[int, int]] = {}
+        file = session.plan.file
+        self.is_kept = file is not None
+        self.logs = str(self._root / (file.store.get_logs_subdir() if file else "logs"))
+        self.checkpoints = str(self._root / "checkpoints")
+
+    def publish(self) -> None:
+        """Make the run's folder follow what has changed here."""
+        if not self.is_kept or rank() != 0:
+            return
+        found = {path: path.stat() for path in self._root.rglob("*") if path.is_file()}
+        versions = {path: (status.st_mtime_ns, status.st_size) for path, status in found.items()}
+        for path, version in versions.items():
+            if self._sent.get(path) != version:
+                self._session.keep_file(path.relative_to(self._root).as_posix(), path.read_bytes())
+        for path in self._sent.keys() - versions.keys():
+            self._session.keep_file(path.relative_to(self._root).as_posix(), None)
+        self._sent = versions
