@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-NAMES = ["allreduce", "step", "loader", "spill", "handoff", "fit"]
+NAMES = ["allreduce", "step", "loader", "spill", "handoff", "fit", "lightning_step"]
 
 
 def main() -> None:

@@ -1,0 +1,123 @@
+"""Time a step of LightningEstimator on two ranks, beside Lightning alone on each of the same two cores."""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import lightning as L
+import numpy as np
+import pyarrow as pa
+import torch
+from lightning.pytorch.loggers import CSVLogger
+from torch import nn
+
+import roundel
+from contest import RANKS, micros, print_table
+from step import WORKLOADS
+
+TARGET = 1.3
+STEPS = 100  # in an epoch
+WORKLOAD = WORKLOADS["mnist"]
+BATCH, *ROW_SHAPE = WORKLOAD.batch_shape
+
+
+class Timed(L.LightningModule):
+    """Logs each epoch's microseconds per step, which include its checkpoint and its logs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = WORKLOAD.model()
+        self.started = 0.0
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.net(x.reshape(-1, *ROW_SHAPE))
+
+    def training_step(self, batch: dict[str, torch.Tensor], batch_idx: int) -> torch.Tensor:
+        loss = nn.functional.cross_entropy(self(batch["x"]), batch["y"])
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return WORKLOAD.optimizer(self.parameters())
+
+    def on_train_start(self) -> None:
+        torch.set_num_threads(1)
+
+    def on_train_epoch_end(self) -> None:
+        started, self.started = self.started, time.perf_counter()
+        if started:  # the first epoch warms up
+            self.log(f"micros_{self.current_epoch}", 1e6 * (self.started - started) / STEPS, reduce_fx="max")
+
+
+class Batches:
+    """The quickest way to shuffled batches in torch, far ahead of a DataLoader."""
+
+    def __init__(self, x: np.ndarray, y: np.ndarray) -> None:
+        self.x, self.y = torch.from_numpy(x), torch.from_numpy(y)
+
+    def __len__(self) -> int:
+        return STEPS
+
+    def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
+        for rows in torch.randperm(len(self.x)).split(BATCH):
+            yield {"x": self.x.index_select(0, rows), "y": self.y.index_select(0, rows)}
+
+
+def make_rows(count: int) -> tuple[np.ndarray, np.ndarray]:
+    random = np.random.default_rng(0)
+    return random.random((count, np.prod(ROW_SHAPE)), np.float32), random.integers(10, size=count)
+
+
+def times_in(logged: dict[str, Any], epochs: int) -> list[float]:
+    assert 0 < logged["loss"] < 3, "training went wrong"
+    return [float(logged[f"micros_{epoch}"]) for epoch in range(1, epochs)]
+
+
+def train_alone(epochs: int) -> list[float]:
+    with tempfile.TemporaryDirectory() as folder:
+        quiet = dict.fromkeys(["enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+        trainer = L.Trainer(
+            accelerator="cpu", devices=1, max_epochs=epochs, logger=CSVLogger(folder), **quiet
+        )
+        trainer.fit(Timed(), Batches(*make_rows(STEPS * BATCH)))
+    return times_in(trainer.logged_metrics, epochs)
+
+
+def alone(epochs: int) -> list[float]:
+    return list(map(max, *roundel.run(train_alone, (epochs,), num_proc=RANKS)))
+
+
+def estimator(epochs: int) -> list[float]:
+    x, y = make_rows(RANKS * STEPS * BATCH)
+    fitted = roundel.LightningEstimator(
+        model=Timed(),
+        feature_cols=["x"],
+        input_shapes=[[-1, *ROW_SHAPE]],
+        label_cols=["y"],
+        batch_size=BATCH,
+        epochs=epochs,
+        num_proc=RANKS,
+        verbose=0,
+    ).fit(pa.table({"x": pa.FixedSizeListArray.from_arrays(x.ravel(), x.shape[1]), "y": y}))
+    return times_in(fitted.getHistory(), epochs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=5)
+    options = parser.parse_args()
+    turns = [[run(options.epochs) for run in (alone, estimator)] for _ in range(options.turns)]
+    floor, ours = (statistics.median(np.ravel(times)) for times in zip(*turns, strict=True))
+    print_table(
+        ["Workload", "Lightning alone, µs", "LightningEstimator, µs", "Ratio", "Target"],
+        [["mnist", micros(floor), micros(ours), f"{ours / floor:.2f}", f"at most {TARGET}"]],
+    )
+
+
+if __name__ == "__main__":
+    main()
