@@ -130,7 +130,10 @@ TEST(Group, AnOffloadMovesTheDataOnlyWhileNobodyHasJoined) {
 }
 
 TEST(Group, ReceivesThatWaitOnEachOtherFail) {
-  on_ranks(2, false, [](Group& group) {
+  with_options(2, [](Options options) {
+    options.timeout =
+        Seconds{4};  // Each rank sees the other's thread as one of its own, and waits this long.
+    Group group(std::move(options));
     EXPECT_THAT([&] { group.world().receive(1 - group.rank(), 4).wait(); },
                 ThrowsMessage<Error>(HasSubstr("rank 0 waits for a message with tag 4 from rank 1")));
   });
