@@ -62,6 +62,37 @@ def test_partition_folders_are_columns(tmp_path):
     assert sources.schema_of(tmp_path).names == ["id", "year", "city"]
 
 
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["-1.0", "0.5", "1.0E10", "2.0"], [-1, 0.5, 1e10, 2]),
+        (["true"], [True]),
+        (["1970-01-03", "1970-02-01"], [2, 31]),
+        (["1970-01-01 00%3A00%3A02"], [2_000_000]),
+        ([str(2**63 - 1)], [2**63 - 1]),
+        ([str(2**70), str(2**70 + 1)], [0, 1]),  # As categories, which keep them apart.
+    ],
+)
+def test_partition_folders_give_values_and_not_codes(tmp_path, names, expected):
+    for name in names:
+        write(numbered(0, 1), tmp_path / f"label={name}" / "part.parquet")
+    assert whole(tmp_path)["label"].tolist() == expected
+
+
+@pytest.mark.parametrize("name", ["b.txt", "b.csv.xz", "b.parquet.gzip", "part-00001"])
+def test_a_file_that_may_hold_rows_is_not_skipped_in_silence(tmp_path, name):
+    write(numbered(0, 3), tmp_path / "a.csv")
+    (tmp_path / name).write_text("id\n3\n")
+    with pytest.warns(UserWarning, match=f"skipped 1 file.*{name}"):
+        assert ids(tmp_path) == [0, 1, 2]
+
+
+def test_notes_are_skipped_beside_files_of_any_suffix(tmp_path):
+    (tmp_path / "a.txt").write_text("id\n3\n")
+    (tmp_path / "README.txt").write_text("not data")
+    assert ids(tmp_path) == [3]
+
+
 def test_what_pandas_wrote_comes_back(tmp_path):
     frame = pd.DataFrame({"kind": pd.Categorical(["b", "a"], ["b", "c", "a"]), "a.b": [1, 2]}, index=[7, 3])
     frame.to_parquet(tmp_path / "f.parquet")
@@ -153,6 +184,7 @@ def test_paths_that_hold_no_table_are_named(tmp_path):
     (tmp_path / "book.xlsx").write_bytes(b"PK")
     with pytest.raises(ValueError, match=r"book\.xlsx: it is not Parquet, Arrow IPC or CSV"):
         Shard(tmp_path / "book.xlsx")
+    (tmp_path / "book.xlsx").unlink()
     write(numbered(0, 1), tmp_path / "a.csv")
     write(numbered(0, 1), tmp_path / "b.parquet")
     with pytest.raises(ValueError, match=r"b\.parquet is Parquet and .*a\.csv is CSV"):

@@ -6,6 +6,7 @@ import glob
 import os
 import posixpath
 import re
+import warnings
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ _SUFFIXES = {
 _MAGIC = {b"PAR1": Format.PARQUET, b"ARROW1": Format.IPC, b"\xff\xff\xff\xff": Format.IPC}
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 _TEXT_SUFFIXES = ("", ".txt", ".dat", ".data", ".tab", ".psv")
+_NOTES = re.compile(r"(readme|licen[cs]e|notice|changelog)(\.\w+)?|.*\.(md|rst|pdf|crc)", re.IGNORECASE)
 _FINGERPRINT_BYTES = 4096
 
 
@@ -131,11 +133,21 @@ def _walk(filesystem: Any, folder: str) -> Iterator[dict[str, Any]]:
 
 
 def _below(filesystem: Any, folder: str, root: str) -> list[File]:
-    """A folder may have notes beside its data."""
+    """A folder may have notes beside its data. Any other file may hold rows, or be a backup of some."""
     files = [_file(filesystem, info, root) for info in _walk(filesystem, folder)]
-    named = [file for file in files if file.suffix in _SUFFIXES]
-    unnamed = [file for file in files if not file.suffix and _format_by_content(file)]
-    return sorted(named + unnamed, key=lambda file: file.path) or files
+    data, others = [], []
+    for file in sorted(files, key=lambda file: file.path):
+        if file.suffix in _SUFFIXES or (not file.suffix and _format_by_content(file)):
+            data.append(file)
+        elif not _NOTES.fullmatch(posixpath.basename(file.path)):
+            others.append(file)
+    if data and others:
+        warnings.warn(
+            f"skipped {len(others)} file(s) whose suffix is not a table's, such as {others[0].name}; "
+            "give a glob or a list to say which files hold the rows",
+            stacklevel=1,
+        )
+    return data or others
 
 
 def _expand(url: str) -> list[File]:

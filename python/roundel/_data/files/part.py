@@ -1,5 +1,6 @@
 """What reading files takes whatever their format: dividing them, choosing columns, and partition folders."""
 
+import contextlib
 import re
 from abc import abstractmethod
 from collections import defaultdict
@@ -15,6 +16,14 @@ from roundel._data.peers import Peers, Steps
 from roundel._data.schema import Columns, choose, outputs_of, select
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+# How Spark and pyarrow spell values in folders' names. The first pattern that fits them all decides.
+_PARTITION_TYPES = {
+    r"-?[0-9]+": pa.int64(),
+    r"-?([0-9]+(\.[0-9]*)?(e[+-]?[0-9]+)?|inf(inity)?|nan)": pa.float64(),
+    r"true|false": pa.bool_(),
+    r"[0-9]{4}-[0-9]{2}-[0-9]{2}": pa.date32(),
+    r"[0-9]{4}-[0-9]{2}-[0-9]{2}[ T][0-9:.]+": pa.timestamp("us"),
+}
 
 
 class Sharing:
@@ -51,8 +60,29 @@ def by_file(answers: list[dict[str, Any] | None]) -> dict[str, list[Any]]:
     return said
 
 
-def _partition_values(files: list[File]) -> dict[str, pa.Array]:
-    """For each key in the folders' names, its distinct values: integers, or else categories."""
+def _typed(names: list[str]) -> pa.Array:
+    text = pa.array(names, pa.string())
+    for pattern, type in _PARTITION_TYPES.items():
+        if all(re.fullmatch(pattern, name, re.IGNORECASE) for name in names):
+            with contextlib.suppress(pa.ArrowInvalid):
+                return text.cast(type)
+            break  # Integers past 64 bits would be rounded as floats.
+    return text.dictionary_encode()
+
+
+class _Partition:
+    """The column that folders named key=value make."""
+
+    def __init__(self, names: set[str]) -> None:
+        self._places = {name: place for place, name in enumerate(sorted(names - {_NULL_PARTITION}))}
+        self._values = _typed(list(self._places))
+
+    def column(self, name: str, rows: int) -> pa.Array:
+        value = self._values.take(pa.array([self._places.get(name)], pa.int32()))
+        return value.take(np.zeros(rows, np.int8))
+
+
+def _partitions_of(files: list[File]) -> dict[str, _Partition]:
     first = files[0]
     for file in files:
         if file.partition.keys() != first.partition.keys():
@@ -60,21 +90,7 @@ def _partition_values(files: list[File]) -> dict[str, pa.Array]:
                 f"the columns differ: the folders of {first.name} give {list(first.partition)} "
                 f"and those of {file.name} give {list(file.partition)}"
             )
-    return {
-        key: pa.array(sorted({file.partition[key] for file in files} - {_NULL_PARTITION}), pa.string())
-        for key in first.partition
-    }
-
-
-def _partition_column(values: pa.Array, value: str) -> pa.Array:
-    """One row of it."""
-    names = values.to_pylist()
-    is_null = value == _NULL_PARTITION
-    if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in names):
-        return pa.array([None if is_null else int(value)], pa.int64())
-    return pa.DictionaryArray.from_arrays(
-        pa.array([None if is_null else names.index(value)], pa.int32()), values
-    )
+    return {key: _Partition({file.partition[key] for file in files}) for key in first.partition}
 
 
 class FilesPart(Part):
@@ -83,7 +99,7 @@ class FilesPart(Part):
     def __init__(self, files: list[File], columns: Columns) -> None:
         self.files = files
         self._columns = None if columns is None else outputs_of(columns)
-        self._partitions = _partition_values(files)
+        self._partitions = _partitions_of(files)
         self._by_key: dict[str, File] = {}
 
     @abstractmethod
@@ -118,11 +134,9 @@ class FilesPart(Part):
         if not self._partitions:
             return batch
         fields, arrays = list(batch.schema), batch.columns
-        for key, values in self._partitions.items():
+        for key, partition in self._partitions.items():
             if key not in batch.schema.names:
-                arrays.append(
-                    _partition_column(values, file.partition[key]).take(np.zeros(len(batch), np.int8))
-                )
+                arrays.append(partition.column(file.partition[key], len(batch)))
                 fields.append(pa.field(key, arrays[-1].type))
         batch = pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))
         return select(batch, self._columns)
