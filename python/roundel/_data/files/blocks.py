@@ -143,6 +143,7 @@ class _Parser:
         delimiter = dialect.delimiter.encode()
         if dialect.is_padded:  # Arrow sees a quote only as a value's very first character.
             text = re.sub(rb'(?:(?<=%s) +)?("[^"]*(?:""[^"]*)*")' % re.escape(delimiter), rb"\1", text)
+        lines = text.count(dialect.newline) + (not text.endswith(dialect.newline))
         # Arrow does not mind a quote that stays open. One does swallow a row that is added at the end.
         text += b"\n" + delimiter.join([_END] * len(self._names))
         uneven = []
@@ -162,6 +163,8 @@ class _Parser:
         )
         if len(table) == 0 or table.column(0)[-1].as_py() != _END:
             return None
+        if len(table) - 1 < lines:
+            self._refuse_swallowed_rows(text)
         if uneven:
             row = uneven[0]
             found = re.search(rb"(?<![^\r\n])%s[\r\n]" % re.escape(row.text.encode()), text)
@@ -171,6 +174,18 @@ class _Parser:
                 f"between {dialect.delimiter!r}: {row.text[:80]!r}"
             )
         return [column.combine_chunks()[:-1] for column in table.columns]
+
+    def _refuse_swallowed_rows(self, text: bytes) -> None:
+        """Where values are not quoted, one that starts with a quote takes in the rows up to the next."""
+        newline = self._dialect.newline
+        edge = rb"[^\r\n%s]" % re.escape(self._dialect.delimiter.encode())
+        for match in re.finditer(rb'"(?<!%s")([^"]*(?:""[^"]*)*)" *(%s?)' % (edge, edge), text):
+            if match[2] and newline in match[1]:
+                first, last = (self._line + text.count(newline, 0, at) for at in match.span())
+                raise ValueError(
+                    f"a quote opens at line {first} and closes inside a value at line {last}, which would "
+                    "make one row of those lines: quote such values, and double the quotes in them"
+                )
 
     def _refuse_totals(self, end: bytes) -> None:
         """A spreadsheet's totals would pass for one more row, with a word in a column seldom chosen."""

@@ -1,14 +1,14 @@
 """How a CSV file is written, as its first lines show: the delimiter, the header and the decimal mark."""
 
 import csv
-import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-NULLS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "None", "\\N"]
+NULLS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaT", "NULL", "null", "None", "\\N"]
+NULLS += [sign + nan for sign in ("", "-") for nan in ("NaN", "nan", "NAN")]
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 500
 _MAX_TITLE_ROWS = 5
@@ -31,6 +31,7 @@ class Dialect:
 class _Row(NamedTuple):
     cells: list[str]
     end_line: int
+    blanks_above: int
 
     @property
     def extent(self) -> int:
@@ -53,7 +54,7 @@ class _Guess(NamedTuple):
         """A header can have numbers, such as years, if it also has a name over a column of numbers."""
         numbers = self.header.numbers
         return not any(numbers) or any(
-            name and not is_number and below
+            below and not is_number and name not in NULLS and any(map(str.isalpha, name))
             for row in self.body[:1]
             for name, is_number, below in zip(self.header.cells, numbers, row.numbers, strict=False)
         )
@@ -71,10 +72,17 @@ def _rows(lines: list[bytes], delimiter: str) -> list[_Row]:
     """Those that are not blank."""
     text = (line.decode(errors="replace").replace("\0", "\ufffd") for line in lines)
     reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
-    rows = []
+    rows: list[_Row] = []
+    blanks = 0
     try:
-        for cells in itertools.islice(filter(lambda cells: "".join(cells).strip(), reader), _SAMPLE_ROWS):
-            rows.append(_Row([cell.strip() for cell in cells], reader.line_num))
+        for cells in reader:
+            if not "".join(cells).strip():
+                blanks += 1
+                continue
+            rows.append(_Row([cell.strip() for cell in cells], reader.line_num, blanks))
+            blanks = 0
+            if len(rows) == _SAMPLE_ROWS:
+                break
     except csv.Error:  # A value too long for the csv module ends the sample. Arrow has no such limit.
         pass
     return rows
@@ -96,8 +104,11 @@ def _guess(rows: list[_Row], delimiter: str) -> _Guess:
     # A title can be as wide as the table. It then takes a blank line or a # to tell it from the header.
     data = next((i for i in range(first + 1, len(rows)) if any(rows[i].numbers)), 0)
     if first + 2 <= data <= first + _MAX_TITLE_ROWS:
-        above, header = rows[data - 2 : data]
-        is_set_off = header.end_line > above.end_line + 1 or above.cells[0].startswith("#")
+        *titles, header = rows[first:data]
+        # Some files have a blank line after every row, and some rows of text start with a #.
+        is_set_off = header.blanks_above > rows[data].blanks_above or all(
+            title.cells[0].startswith("#") for title in titles
+        )
         if is_set_off and len(header.cells) == width and not set(header.cells) & set(NULLS):
             return at(data - 1)
 
