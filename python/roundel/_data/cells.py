@@ -1,7 +1,7 @@
 """pandas frames, and Python values such as NumPy arrays, as Arrow."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,12 @@ def _nest(arrays: list[Any], missing: list[bool], from_pandas: bool) -> pa.Array
     if len(ranks) > 1:
         raise ValueError(f"its arrays have {min(ranks)} and {max(ranks)} dimensions")
     shapes = np.array([array.shape for array in arrays], np.int64)
-    nested = pa.array(np.concatenate([array.ravel() for array in arrays]), from_pandas=from_pandas)
+    # np.array([]) is float64, which would round the other rows' integers.
+    flat = [array.ravel() for array in arrays if array.size] or [arrays[0].ravel()]
+    join = (
+        np.ma.concatenate if any(isinstance(array, np.ma.MaskedArray) for array in flat) else np.concatenate
+    )
+    nested = pa.array(join(flat), from_pandas=from_pandas)
     for axis in reversed(range(1, shapes.shape[1])):
         if np.all(shapes[:, axis] == shapes[0, axis]) and shapes[0, axis] > 0:
             nested = pa.FixedSizeListArray.from_arrays(nested, int(shapes[0, axis]))
@@ -55,7 +60,36 @@ def from_cells(cells: Sequence[Any], from_pandas: bool) -> pa.Array:
     if getattr(first, "ndim", 0) == 0 or getattr(first, "dtype", None) == np.object_:
         return pa.array(cells, from_pandas=from_pandas)
     missing = [_is_missing(cell) for cell in cells]
-    return _nest([np.asarray(cell) for cell in cells if not _is_missing(cell)], missing, from_pandas)
+    arrays = [
+        cell if isinstance(cell, np.ma.MaskedArray) else np.asarray(cell)
+        for cell in cells
+        if not _is_missing(cell)
+    ]
+    return _nest(arrays, missing, from_pandas)
+
+
+def from_dict(columns: Mapping[str, Any]) -> pa.Table:
+    converted = []
+    for name, cells in columns.items():
+        if isinstance(cells, str | bytes | Mapping) or not isinstance(cells, Iterable):
+            raise TypeError(
+                f"column {name!r} is a single {type(cells).__name__}, not an array or a list; "
+                "for rows that are dicts, use pyarrow.Table.from_pylist"
+            )
+        values: Any = cells if hasattr(cells, "__len__") else list(cells)  # They are read more than once.
+        try:
+            array = from_cells(values, False)
+        except _CONVERSION_ERRORS as error:
+            converted.append(unusable(name, f"cannot be converted to Arrow: {error}", len(values)))
+        else:
+            converted.append((pa.field(name, array.type), array))
+    return _table_of(converted)
+
+
+def _table_of(columns: list[tuple[pa.Field, Any]]) -> pa.Table:
+    return pa.Table.from_arrays(
+        [array for _, array in columns], schema=pa.schema(field for field, _ in columns)
+    )
 
 
 def with_named_index(frame: Any) -> Any:
@@ -68,6 +102,8 @@ def _from_series(name: str, series: Any) -> tuple[pa.Field, pa.Array | pa.Chunke
     try:
         if type(series.dtype).__name__ == "SparseDtype":
             series = series.sparse.to_dense()
+        if type(getattr(series.dtype, "categories", None)).__name__ in ("IntervalIndex", "PeriodIndex"):
+            series = series.cat.rename_categories(str)  # Arrow cannot look up those of cut().
         array = (
             from_cells(series.to_numpy(), True)
             if series.dtype == object
@@ -90,6 +126,4 @@ def from_pandas(frame: Any, names: Sequence[str] | None = None) -> pa.Table:
         for i, name in enumerate(frame.columns)
         if names is None or str(name) in names
     ]
-    return pa.Table.from_arrays(
-        [array for _, array in columns], schema=pa.schema(field for field, _ in columns)
-    )
+    return _table_of(columns)

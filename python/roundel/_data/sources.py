@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from roundel._data.admit import unusable
-from roundel._data.cells import from_cells, from_pandas, pandas_names
+from roundel._data.cells import from_dict, from_pandas, pandas_names
 from roundel._data.files import is_path, open_files
 from roundel._data.handoff import hand_off
 from roundel._data.memory import default_limit, piece_bytes
@@ -58,9 +58,7 @@ def _from_polars(frame: Any, columns: Columns) -> pa.Table:
 
 def _from_mapping(data: Mapping[Any, Any], columns: Columns) -> pa.Table:
     names = _needed(columns, [str(name) for name in data])
-    return pa.table(
-        {str(name): from_cells(cells, False) for name, cells in data.items() if str(name) in names}
-    )
+    return from_dict({str(name): cells for name, cells in data.items() if str(name) in names})
 
 
 def rereadable(data: Any) -> Any:

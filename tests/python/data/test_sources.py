@@ -125,3 +125,39 @@ def test_tables_that_disagree_are_named():
 def test_what_is_no_table_is_refused():
     with pytest.raises(TypeError, match="cannot read a table from ndarray"):
         Shard(np.zeros((2, 2)))
+
+
+def test_a_column_that_can_be_read_only_once_keeps_its_first_row():
+    assert as_lists(whole({"a": (i for i in range(3)), "b": map(float, range(3))})) == {
+        "a": [0, 1, 2],
+        "b": [0, 1, 2],
+    }
+
+
+def test_a_dict_s_bad_column_is_an_error_only_when_it_is_chosen():
+    data = {"a": [1, 2], "b": [1, "x"]}
+    assert whole(data, ["a"])["a"].tolist() == [1, 2]
+    with pytest.raises(ValueError, match="column 'b' cannot be converted"):
+        whole(data)
+
+
+@pytest.mark.parametrize("value", [1, "text"])
+def test_rows_that_are_dicts_are_not_taken_for_tables(value):
+    with pytest.raises(TypeError, match=r"column 'a' is a single .*from_pylist"):
+        whole([{"a": value}, {"a": value}])
+
+
+def test_masked_values_are_nulls():
+    data = {"a": np.ma.array([[1, 2], [3, 4]], mask=[[0, 1], [0, 0]])}
+    assert whole(data, fill_null=-1)["a"].tolist() == [[1, -1], [3, 4]]
+
+
+def test_an_empty_array_does_not_turn_integers_into_floats():
+    frame = pd.DataFrame({"a": [np.array([]), np.array([2**53 + 1])]})
+    assert whole(frame)["a"].tolist() == [[0], [2**53 + 1]]
+
+
+def test_the_bins_of_cut_are_categories():
+    frame = pd.DataFrame({"a": pd.cut([9, 1, 5], [0, 3, 6, 9])})
+    assert whole(frame)["a"].tolist() == [2, 0, 1]
+    assert Shard(frame).categories("a") == ["(0, 3]", "(3, 6]", "(6, 9]"]
