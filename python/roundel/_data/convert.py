@@ -11,8 +11,9 @@ from roundel._data.admit import admit
 from roundel._data.casts import dtype_name
 from roundel._data.formats import array_maker, check_format
 from roundel._data.layout import Output, Planner, Request
+from roundel._data.leaves import Kind
 from roundel._data.profile import Profiles, add_batch
-from roundel._data.schema import Columns, choose, conform, find, unify
+from roundel._data.schema import Columns, check_leaf, choose, conform, find, unify
 from roundel._data.spill import open_spill_file
 
 _NO_LIMIT = 1 << 62
@@ -46,6 +47,27 @@ def one_batch(outputs: list[Output], batches: list[pa.RecordBatch]) -> dict[str,
     )
 
 
+def _as_categories(batch: pa.RecordBatch, name: str, type: pa.DataType) -> pa.RecordBatch:
+    """A column of categories in training can come as their plain values: Parquet and Spark store it so."""
+    leaf = find(name, batch.schema)[0]
+    check_leaf(leaf, batch.schema, strings=True)
+    if pa.types.is_null(leaf.type) or pa.types.is_null(type):
+        return batch
+    is_encoded = leaf.kind is Kind.CATEGORY
+    given = leaf.type.value_type if is_encoded else leaf.type
+    refusal = f"column {name!r} had categories of {type} in training, but is now {given}"
+    index = batch.schema.get_field_index(leaf.path[0])
+    if batch.schema.field(index).type != leaf.type:  # It is inside a list or a struct.
+        if is_encoded:
+            return batch
+        raise ValueError(refusal)
+    try:
+        column = batch.column(index).cast(type).dictionary_encode()
+    except pa.ArrowException as error:
+        raise ValueError(f"{refusal}: {error}") from None
+    return batch.set_column(index, batch.schema.field(index).with_type(column.type), column)
+
+
 def convert(
     data: pa.Table | pa.RecordBatch, request: Request, categories: Mapping[str, Sequence[Any]] | None = None
 ) -> dict[str, Any]:
@@ -56,6 +78,9 @@ def convert(
     batches = [admit(batch) for batch in chunks or [pa.RecordBatch.from_pylist([], data.schema)]]
     schema = unify(("the table", batch.schema) for batch in batches)
     batches = [conform(batch, schema) for batch in batches]
+    for name, values in (categories or {}).items():
+        batches = [_as_categories(batch, name, pa.array(values).type) for batch in batches]
+        schema = batches[0].schema
 
     profiles: Profiles = {}
     for batch in batches:

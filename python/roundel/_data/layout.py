@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import date, time, timedelta
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -226,13 +226,19 @@ class Planner:
                     f"{what} must be {wanted.__name__}, not {value!r}; it can be a dict by column"
                 )
             return value
-        if leaf.kind is Kind.CATEGORY and isinstance(value, str):
+        if leaf.kind is Kind.CATEGORY:
             names = profile.categories().to_pylist()
-            if value not in names:
+            if value in names:
+                value = names.index(value)
+            elif isinstance(value, str):
                 raise ValueError(f"{what}: {no_such('category', value, list(map(str, names)))}")
-            value = names.index(value)
         elif isinstance(value, date | time | timedelta) and pa.types.is_temporal(leaf.type):
-            value = pa.array([value], leaf.type).view(leaf.dtype)[0].as_py()
+            if type(value) is date and pa.types.is_timestamp(leaf.type):
+                value = datetime.combine(value, time())
+            try:
+                value = pa.array([value], leaf.type).view(leaf.dtype)[0].as_py()
+            except (pa.ArrowException, TypeError):
+                raise ValueError(f"{what} must be a {leaf.type} or a number, not {value!r}") from None
         return scalar_for(what, float(value) if isinstance(value, Decimal) else value, dtype)
 
 

@@ -34,13 +34,15 @@ def outputs_of(columns: Any) -> dict[str, str | list[str]]:
     """A `columns` argument as a dict from each output to its column, or to its columns side by side."""
 
     def names(value: Any) -> str | list[str]:
+        if isinstance(value, set | frozenset):
+            raise TypeError("columns has a set, whose order differs from rank to rank: give a list")
         is_one = isinstance(value, str) or not isinstance(value, Iterable)
         return _name(value) if is_one else [_name(name) for name in value]
 
     if isinstance(columns, Mapping):
         outputs = {_name(name): names(value) for name, value in columns.items()}
     else:
-        listed = names(columns)
+        listed = names(sorted(columns, key=str) if isinstance(columns, set | frozenset) else columns)
         outputs = {name: name for name in ([listed] if isinstance(listed, str) else listed)}
     if not outputs or [] in outputs.values():
         raise ValueError(f"columns has an empty list: {columns!r}")

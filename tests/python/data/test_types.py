@@ -228,6 +228,36 @@ def test_later_data_takes_the_codes_of_training():
         to_arrays(table, ["c"], categories={"c": ["b"]})
 
 
+def test_the_plain_values_of_categories_take_those_codes_too():
+    table = pa.table({"n": pa.array([30, 10], pa.int32()), "s": ["a", "z"]})
+    known = {"n": [10, 20, 30], "s": ["z", "a"]}
+    assert as_lists(to_arrays(table, ["n", "s"], categories=known)) == {"n": [2, 0], "s": [1, 0]}
+    with pytest.raises(ValueError, match="column 'n' has the category 30, which was not there"):
+        to_arrays(table, ["n"], categories={"n": [10]})
+    with pytest.raises(ValueError, match="column 's' had categories of int64 in training, but is now string"):
+        to_arrays(table, ["s"], categories={"s": [10]})
+
+
+def test_a_category_that_is_a_number_can_fill_nulls():
+    frame = pd.DataFrame({"c": pd.Categorical([10, 20, None])})
+    assert whole(frame, fill_null=20)["c"].tolist() == [0, 1, 1]
+    assert whole(frame, fill_null=2)["c"].tolist() == [0, 1, 2]
+
+
+def test_a_date_can_fill_timestamps_and_a_duration_cannot():
+    table = pa.table({"t": pa.array([5, None], pa.timestamp("s"))})
+    assert whole(table, fill_null=dt.date(1970, 1, 2))["t"].tolist() == [5, 86400]
+    with pytest.raises(ValueError, match="fill_null for column 't' must be a timestamp"):
+        whole(table, fill_null=dt.timedelta(1))
+
+
+def test_the_order_of_columns_never_follows_a_set():
+    data = {name: [1] for name in "abcdefgh"}
+    assert list(whole(data, set(data))) == list(data)
+    with pytest.raises(TypeError, match="order differs from rank to rank"):
+        whole(data, {"x": set(data)})
+
+
 def _bad_offsets():
     offsets = pa.py_buffer(np.array([0, 2, 1], np.int32))
     return pa.Array.from_buffers(pa.list_(pa.int64()), 2, [None, offsets], children=[pa.array([1, 2])])
