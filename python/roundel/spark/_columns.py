@@ -12,10 +12,12 @@ from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import DataType, NullType
 
 from roundel._data import schema as schemas
+from roundel._data.admit import unusable
 
 # Spark turns one array of many numbers into Arrow in little over half the time that it takes over as many
 # columns. So columns of one numeric type travel as an array, if there are enough to gain by it.
 _SMALLEST_BUNDLE = 4
+_NUMERIC = ("byte", "short", "integer", "long", "float", "double")
 
 # Arrow's timestamps count from the epoch whatever their zone, and only newer Sparks ask for one.
 _ZONE = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_type).parameters else {}
@@ -70,20 +72,25 @@ def choose(df: DataFrame, columns: Sequence[str] | None) -> tuple[DataFrame, Lay
     if not (names := schemas.choose(columns, schema)):
         raise ValueError("there are no columns to train on")
 
-    sources = []
+    fields, sources = [], []
     by_type = collections.defaultdict(list)
-    for position, name in enumerate(names):
+    for position, name in enumerate(dict.fromkeys(names)):
         source, *others = schema.get_all_field_indices(name)
-        kind, spark_type = schema.field(source).type, df.schema[source].dataType
+        field, spark_type = schema.field(source), df.schema[source].dataType
+        problem = None
         if others:
-            raise ValueError(f"the DataFrame has {len(others) + 1} columns named {name!r}")
-        if pa.types.is_null(kind) and not isinstance(spark_type, NullType):
-            raise ValueError(
-                f"column {name!r} is of type {spark_type.simpleString()}, which Arrow cannot hold; "
+            problem = f"is one of {len(others) + 1} columns named {name!r}"
+        elif pa.types.is_null(field.type) and not isinstance(spark_type, NullType):
+            problem = (
+                f"is of type {spark_type.simpleString()}, which Arrow cannot hold; "
                 "cast it, or leave it out of the columns"
             )
-        sources.append(source)
-        numeric = spark_type.typeName() in ("byte", "short", "integer", "long", "float", "double")
+        if problem and columns is not None:
+            raise ValueError(f"column {name!r} {problem}")
+        # With no columns given, it is no fault until a loader chooses it.
+        fields.append(unusable(name, problem, 0)[0] if problem else field)
+        sources.append("NULL" if problem else f"c{source}")
+        numeric = not problem and spark_type.typeName() in _NUMERIC
         by_type[spark_type.typeName() if numeric else name + "\0"].append(position)
 
     bundles = []
@@ -93,9 +100,9 @@ def choose(df: DataFrame, columns: Sequence[str] | None) -> tuple[DataFrame, Lay
     # Columns go by position, so that no name needs quoting or clashes with another in a different case.
     expressions = []
     for number, positions in enumerate(bundles):
-        listed = ", ".join(f"c{sources[position]}" for position in positions)
+        listed = ", ".join(sources[position] for position in positions)
         expressions.append(
             f"array({listed}) AS b{number}" if len(positions) > 1 else f"{listed} AS b{number}"
         )
     chosen = df.toDF(*(f"c{i}" for i in range(len(schema)))).selectExpr(*expressions)
-    return chosen, Layout(pa.schema([schema.field(source) for source in sources]), bundles)
+    return chosen, Layout(pa.schema(fields), bundles)

@@ -197,6 +197,13 @@ def test_vectors_arrive_and_unchosen_columns_do_no_harm(spark):
     with pytest.raises(ValueError, match="'gap' is of type interval year"):
         roundel.run_on_dataframe(read, df, num_proc=2, columns=["gap"])
 
+    def choose_late(shard):
+        with pytest.raises(ValueError, match="'gap' is of type interval year"):
+            shard.loader(9, ["gap"], format="numpy")
+        return sum(len(batch["v"]) for batch in shard.loader(9, ["v"], format="numpy"))
+
+    assert sum(roundel.run_on_dataframe(choose_late, df, num_proc=2)) == 3
+
 
 @pytest.mark.parametrize("size", [1, 2])
 def test_every_kind_of_empty_frame_is_a_plain_error(spark, size):
