@@ -50,10 +50,16 @@ WORKLOADS = {
     "mnist": Workload(mnist, (64, 1, 28, 28), functools.partial(SGD, momentum=0.5), categories=10),
     "wide": Workload(wide, (64, 1024), SGD),
 }
-# DDP is shown at the better of these. With neither does it send buffers, which Roundel does not either.
+# DDP is shown at the best of these. With none does it send buffers, which Roundel does not either.
 DDP_SETTINGS = [
     {"forward_sync_buffers": False},
     {"forward_sync_buffers": False, "gradient_as_bucket_view": True, "static_graph": True},
+    {
+        "forward_sync_buffers": False,
+        "gradient_as_bucket_view": True,
+        "static_graph": True,
+        "batched_grad_copy": True,
+    },
 ]
 
 
@@ -92,7 +98,7 @@ def measure(workload: Workload, groups: dict[str, dist.ProcessGroup], turns: int
     expected = hvd.allgather(gradients.pop("floor")[None]).mean(0)
     for name, found in gradients.items():
         torch.testing.assert_close(found, expected, msg=f"{name} gave wrong gradients")
-    times = race(trainers, turns, turn_seconds=0.25)
+    times = race(trainers, turns, turn_seconds=0.1)
     return times | {
         backend: min(times[f"{backend} {i}"] for i in range(len(DDP_SETTINGS))) for backend in groups
     }
@@ -106,7 +112,7 @@ def measure_all(names: list[str], turns: int) -> dict[str, dict[str, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--turns", type=int, default=9)
+    parser.add_argument("--turns", type=int, default=21)
     options = parser.parse_args()
     print_table(
         [
