@@ -104,7 +104,7 @@ class Distributed(torch.optim.Optimizer):
             return loss
         # Its line search follows the loss, and every rank must take the same turns.
         call = gradients.reducer.call
-        mine = torch.as_tensor(loss).detach() * call.weight
+        mine = torch.as_tensor(loss).detach()
         return allreduce(mine, name=f"{call.name}.loss", op=call.op, process_set=call.process_set)
 
 
@@ -136,11 +136,3 @@ def checked_passes(passes: int) -> int:
     if not passes > 0:
         raise ValueError(f"backward_passes_per_step must be positive, not {passes!r}")
     return passes
-
-
-def set_gradient_weight(optimizer: torch.optim.Optimizer, share: float) -> None:
-    """From now on, count this rank's gradients as `share` of the average. The ranks' shares add up to 1."""
-    assert isinstance(optimizer, Distributed)
-    if optimizer._gradients is not None:
-        reducer = optimizer._gradients.reducer
-        reducer.call = reducer.call._replace(weight=share * len(reducer.call.process_set.ranks))

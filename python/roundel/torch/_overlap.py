@@ -59,7 +59,6 @@ class _Guess(NamedTuple):
     contexts: list[Any]  # for decompression
     grads: list[torch.Tensor]  # empty for a bucket with a sparse gradient, which is never reduced early
     marks: list[tuple[int, complex]]
-    weight: float
 
 
 class Overlap:
@@ -124,12 +123,10 @@ class Overlap:
         tensors = [tensor for tensor, _ in pairs] or [torch.empty(0, device="cpu")]
         call = reducer.call._replace(tensors=tensors, name=f"{reducer.call.name}.{number}", in_place=False)
         marks = [_mark_of(grad) for grad in grads]
-        self._guesses.append(
-            _Guess(Submitted(call), [context for _, context in pairs], grads, marks, call.weight)
-        )
+        self._guesses.append(_Guess(Submitted(call), [context for _, context in pairs], grads, marks))
 
     def _holds(self, guess: _Guess, bucket: Parameters) -> bool:
-        return guess.weight == self._reducer.call.weight and all(
+        return all(
             param.grad is grad and _mark_of(grad) == mark
             for param, grad, mark in zip(bucket, guess.grads, guess.marks, strict=True)
         )

@@ -77,8 +77,6 @@ class Reducer:
             grad = torch.sparse_coo_tensor(indices, values, param.shape, check_invariants=False)
         elif not grad.is_sparse:
             grad = grad.to_sparse(dims)
-        if self.call.weight != 1:
-            grad = grad * self.call.weight
         param.grad = sparse_allreduce_async(grad, self.call.name, self.call.op, self.call.process_set)()
 
     def _share_sparsity(self, params: Parameters) -> bool:

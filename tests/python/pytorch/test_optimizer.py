@@ -14,7 +14,6 @@ from torch import nn
 
 import roundel.torch as hvd
 from roundel.torch import _overlap
-from roundel.torch._optimizer import set_gradient_weight
 from support.ranks import on_ranks, run_ranks
 
 both_modes = pytest.mark.parametrize("mode", ["at the step", "overlapped"])
@@ -298,21 +297,6 @@ def test_sparse_gradients_with_unused_tables_and_a_joined_rank(rank, size, mode,
         take_step(
             plain, sum(loss(reference, other, step) for other in range(size) if step < 2 + other) / size
         )
-    assert_twins(model, reference)
-
-
-@both_modes
-@on_ranks(3)
-def test_weighted_gradients(rank, size, mode):
-    use(mode)
-    model, optimizer, reference, plain = twins()
-    for step, shares in enumerate([(0.5, 0.25, 0.25), (0, 0.1, 0.9)]):
-        optimizer.zero_grad()
-        if shares[rank]:
-            loss_of(model, rank, step).backward()
-        set_gradient_weight(optimizer, shares[rank])
-        optimizer.step()
-        take_step(plain, sum(share * loss_of(reference, other, step) for other, share in enumerate(shares)))
     assert_twins(model, reference)
 
 
