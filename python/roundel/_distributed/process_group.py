@@ -18,16 +18,14 @@ import torch
 from torch._C._distributed_c10d import ProcessGroup, ReduceOp, Store
 
 from roundel._distributed import NAME, letters
+from roundel._distributed.bucket import Bucket, is_bucket
 from roundel._distributed.gpu_work import GpuCollective
 from roundel._distributed.operations import Action, Operations
 from roundel._distributed.queue import GRACE_SECONDS, Queue
 from roundel._distributed.rendezvous import form_group
-from roundel._distributed.work import Collective, Outcome, Tensors, called_by_backward, ended_work, lasting
-from roundel._runtime.ops import Sum
+from roundel._distributed.work import Collective, Outcome, Tensors, called_by_backward, lasting
 from roundel.torch._gpu.channel import channel_of, close_channel
 from roundel.torch._gpu.lane import device_of
-
-_BUCKET_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class _Descriptions(ProcessGroup):
@@ -94,8 +92,8 @@ class RoundelProcessGroup(_Descriptions):
         self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, *, op: Any = None) -> Outcome:
-        if self._one_host and called_by_backward() and (ended := self._reduce_bucket(tensors, opts)):
-            return ended
+        if self._one_host and called_by_backward() and is_bucket(tensors, opts):
+            return Bucket(self._queue, self._native, tensors).start()
         tensors = _listed(tensors)
         if len(tensors) != 1:
             raise ValueError(f"allreduce takes one tensor, not {len(tensors)}; see allreduce_coalesced")
@@ -247,14 +245,6 @@ class RoundelProcessGroup(_Descriptions):
         if blocking:
             work.wait()
         return lasting(self._noted(work))
-
-    def _reduce_bucket(self, tensors: Tensors, opts: Any) -> Outcome | None:
-        """Within a host, overlap only takes cores from backward, so DDP's buckets are summed at once."""
-        (bucket, *others) = tensors
-        if others or bucket.dim() != 1 or bucket.dtype not in _BUCKET_DTYPES or opts.reduceOp != ReduceOp.SUM:
-            return None
-        summed = self._queue.run_if_idle(self._native.allreduce, bucket, bucket, None, Sum, 1.0, 1.0)
-        return ended_work(tensors) if summed else None
 
     def _noted(self, work: Outcome) -> Outcome:
         if self._coalesced is not None:

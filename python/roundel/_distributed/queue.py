@@ -7,7 +7,6 @@ it, and a background thread steps in only if nobody has after a moment. Until th
 import collections
 import math
 import threading
-from collections.abc import Callable
 from typing import Protocol
 
 from roundel import _core
@@ -45,20 +44,6 @@ class Queue:
                 raise HorovodInternalError("this process group has been destroyed")
             self._jobs.append(job)
             self._summon(delay)
-
-    def run_if_idle(self, collective: Callable[..., bool], *args: object) -> bool:
-        """Return the result of a call made on this thread, or False if jobs are ahead of it."""
-        with self._lock:
-            if self._busy or self._jobs or self._closed:
-                return False
-            self._busy = True
-        try:
-            return collective(*args)
-        finally:
-            with self._lock:
-                self._busy = False
-                self._changed.notify_all()
-                self._summon(GRACE_SECONDS)
 
     def hurry(self) -> None:
         with self._lock:

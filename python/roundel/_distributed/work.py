@@ -19,7 +19,6 @@ Future = torch.futures.Future[Tensors]
 NO_LIMIT = datetime.timedelta(0)
 
 _CPP_DROPS_WORK = torch.__version__ < "2.8"
-_C: Any = torch._C
 _settling = threading.Lock()
 
 
@@ -27,14 +26,6 @@ def called_by_backward(depth: int = 1) -> bool:
     """Whether DDP's reducer called the function that is `depth` frames up. It has no Python frame itself."""
     caller = sys._getframe(depth).f_back
     return caller is not None and caller.f_code.co_name == "_engine_run_backward"
-
-
-def ended_work(outputs: Tensors) -> "Outcome":
-    """For C++ callers only, who handle this without calling back into Python."""
-    future = _C.Future([])
-    future.set_result(outputs)
-    work: Outcome = _C._distributed_c10d._create_work_from_future(future)
-    return work
 
 
 class Outcome(Work):
