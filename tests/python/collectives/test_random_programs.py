@@ -29,7 +29,7 @@ def reduced(op, arrays):
         return functools.reduce(function, arrays)
     dtype = arrays[0].dtype
     mean = np.mean(arrays, axis=0, dtype=np.complex128 if dtype.kind == "c" else np.float64)
-    return np.asarray(mean).astype(dtype)
+    return np.asarray(np.trunc(mean) if dtype.kind in "biu" else mean).astype(dtype)
 
 
 def draw_call(rng, rank, size):
