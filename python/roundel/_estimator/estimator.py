@@ -120,7 +120,7 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
             label_columns=labels,
             run_id=run_id,
             _metadata={
-                "outputs": describe_outputs(schema, labels, sizes) if sizes else [],
+                "outputs": describe_outputs(outcomes[0].schema, labels, sizes) if sizes else [],
                 "categories": outcomes[0].categories,
             },
         )

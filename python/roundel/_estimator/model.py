@@ -15,7 +15,7 @@ from roundel._estimator.frames import append_predictions, open_frame
 from roundel._estimator.outputs import OutputColumn, describe_outputs
 from roundel._estimator.params import parameter
 from roundel._estimator.predictor import Network, Predictor
-from roundel._estimator.tensors import TensorSpec, check_schema, columns_of, feature_specs
+from roundel._estimator.tensors import TensorSpec, check_features, columns_of, feature_specs
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -54,7 +54,7 @@ class Model(Saveable):
         names = self.getOutputCols()
         opened = open_frame(df)
         schema = schema_of(opened)
-        check_schema(schema, features)
+        categories = check_features(schema, features, (self._metadata or {}).get("categories"))
         for name in names:
             if name in schema.names or names.count(name) > 1:
                 raise ValueError(f"there is already a column {name!r}; choose other names with setOutputCols")
@@ -62,8 +62,6 @@ class Model(Saveable):
         described = self._describe_outputs(network, features, schema)
         outputs = [OutputColumn(name, **output) for name, output in zip(names, described, strict=True)]
         batch_size = checks.whole("batch_size", self.batch_size)
-        known = (self._metadata or {}).get("categories", {})
-        categories = {column: known[column] for column in columns if column in known}
         predictor = Predictor(
             network, features, categories, columns_of(features, schema), outputs, batch_size
         )

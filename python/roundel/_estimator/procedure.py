@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from roundel._data.loader import make_loader
 from roundel._data.shard import Shard, split_shard
@@ -80,6 +81,7 @@ class Outcome:
     history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     steps: int = 0  # in an epoch
     output_sizes: list[int] | None = None  # values per row in each output, if this rank saw any
+    schema: pa.Schema | None = None  # from all the rows, where the driver inferred types from the first
     categories: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
     checkpoint: bytes | None = None  # the last one, from rank 0, unless it wrote it to the store
 
@@ -107,6 +109,7 @@ class Session:
         loader = make_loader(shard, plan.batch_size, shuffle=plan.shuffle, seed=start.seed, **keywords)
         self.training = Passes(loader, plan.train_steps, start.place)
         self.outcome.steps = self.training.steps
+        self.outcome.schema = shard.schema
         self.outcome.categories = categories_of(plan.features, shard)
 
     def stepped(self, steps: int, loss_sum: float, rows: int) -> None:

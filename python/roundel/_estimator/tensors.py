@@ -67,10 +67,33 @@ def columns_of(specs: Sequence[TensorSpec], schema: pa.Schema) -> list[str]:
 def categories_of(specs: Sequence[TensorSpec], shard: Shard) -> dict[str, list[Any]]:
     """Return the values that the codes of each dictionary column stand for."""
     return {
-        spec.column: shard.categories(spec.column)
+        leaf.name: shard.categories(leaf.name)
         for spec in specs
-        if [leaf.kind for leaf in find(spec.column, shard.schema)] == [Kind.CATEGORY]
+        for leaf in find(spec.column, shard.schema)
+        if leaf.kind is Kind.CATEGORY
     }
+
+
+def check_features(
+    schema: pa.Schema, specs: Sequence[TensorSpec], trained: Mapping[str, list[Any]] | None
+) -> dict[str, list[Any]]:
+    """Check a frame to predict on, and return the categories that it needs.
+
+    `trained` is what `categories_of` gave in the fit, or None for a model that came from no fit.
+    """
+    categories: dict[str, list[Any]] = {}
+    for spec in specs:
+        leaves = find(spec.column, schema)
+        known = {leaf.name: trained[leaf.name] for leaf in leaves if trained and leaf.name in trained}
+        for leaf in leaves:
+            if trained is not None and leaf.kind is Kind.CATEGORY and leaf.name not in known:
+                raise ValueError(
+                    f"column {leaf.name!r} is categorical, but was not in training, so its codes would "
+                    "mean nothing to the model: cast it to the type that it had"
+                )
+        check_schema(schema, [spec], transformed=bool(known))  # Categories may come as plain strings.
+        categories |= known
+    return categories
 
 
 def conversion(

@@ -150,6 +150,18 @@ def test_categories_keep_the_codes_that_they_had_in_training():
     assert predicted.tolist() == fitted.getModel().weight[[2, 1], 0].tolist()
     with pytest.raises(ValueError, match="'x' has the category 'd'"):
         fitted.transform(pd.DataFrame({"x": pd.Categorical(["d"])}))
+    assert fitted.transform(pd.DataFrame({"x": ["c", "b"]}))["y__output"].tolist() == predicted.tolist()
+
+
+def test_a_fit_on_csv_knows_its_columns_from_all_the_files(tmp_path):
+    (tmp_path / "1.csv").write_text("x,y\n1,0\n2,1\n")
+    (tmp_path / "2.csv").write_text("x,y\n3,0.5\n4,1.5\n")
+
+    fitted = roundel.TorchEstimator(**settings(nn.Linear(1, 1), input_shapes=[[-1, 1]])).fit(tmp_path)
+
+    assert fitted.transform(pd.DataFrame({"x": [3]}))["y__output"].dtype == np.float64
+    with pytest.raises(ValueError, match="'x' is categorical, but was not in training"):
+        fitted.transform(pd.DataFrame({"x": pd.Categorical([3])}))
 
 
 def test_buffers_agree_before_validation():
