@@ -5,13 +5,11 @@ import dataclasses
 import importlib
 import os
 import posixpath
-import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from roundel._estimator.claim import Claim, Taken
 from roundel._estimator.store import FilesystemStore, Store
-
-_MARKER = ".fitting-"
 
 
 def as_store(store: Any) -> FilesystemStore:
@@ -29,8 +27,9 @@ class CheckpointFile:
     """The checkpoint of one run in a store."""
 
     store: FilesystemStore
+    run_id: str
     path: str
-    marker: str  # a file beside it that exists during this fit: a worker that sees it shares the store
+    claim: Claim
 
     @classmethod
     def of(cls, store: Any, run_id: str) -> "CheckpointFile | None":
@@ -41,37 +40,61 @@ class CheckpointFile:
         folder = store.get_checkpoint_path(run_id)
         if folder is None:
             return None
-        marker = posixpath.join(folder, _MARKER + uuid.uuid4().hex)
-        return cls(store, posixpath.join(folder, store.get_checkpoint_filename()), marker)
+        path = posixpath.join(folder, store.get_checkpoint_filename())
+        return cls(store, run_id, path, Claim(store, folder, run_id))
 
     def read(self) -> bytes | None:
         """Return the checkpoint, or None if there is none. One that cannot be read is an error."""
-        try:
+        with self._explaining("give its checkpoint"), contextlib.suppress(FileNotFoundError):
             return self.store.read(self.path)
-        except FileNotFoundError:
-            return None
+        return None
 
-    def write(self, checkpoint: bytes) -> None:
-        self.store._write(self.path, checkpoint)
+    def write(self, checkpoint: bytes, good_epochs: int | None) -> None:
+        """Replace the checkpoint, which had finished `good_epochs` if there was one."""
+        with self.writing(good_epochs):
+            self.claim.check()
+            self.store._write(self.path, checkpoint)
 
-    def write_beside(self, name: str, contents: bytes | None) -> None:
+    def write_beside(self, name: str, contents: bytes | None, good_epochs: int | None) -> None:
         """Replace another file in the run's folder, or remove it given None."""
-        path = posixpath.join(posixpath.dirname(self.marker), name)
-        if contents is None:
-            self.store._remove(path)
-        else:
-            self.store._write(path, contents)
+        path = posixpath.join(self.store.get_run_path(self.run_id), name)
+        with self.writing(good_epochs):
+            self.claim.check()
+            if contents is None:
+                self.store._remove(path)
+            else:
+                self.store._write(path, contents)
+
+    def writing(self, good_epochs: int | None) -> contextlib.AbstractContextManager[None]:
+        """Name the store in any error, and say how much of the run is safe."""
+        safe = "it has no checkpoint of this run yet"
+        if good_epochs is not None:
+            when = f"of epoch {good_epochs}" if good_epochs else "from within the first epoch"
+            safe = f"the last good checkpoint is that {when}"
+        return self._explaining(f"write; {safe}")
 
     @contextlib.contextmanager
-    def marked(self) -> Iterator[None]:
-        """Keep the marker in place, on the driver. A store that cannot be written fails here, early."""
-        self.store.write_text(self.marker, "")
-        try:
+    def claimed(self) -> Iterator[None]:
+        """Keep other fits out, on the driver. A store that cannot be written fails here, early."""
+        with contextlib.ExitStack() as stack:
+            with self._explaining("take the run"):
+                stack.enter_context(self.claim.held())
+            stack.callback(self.store._remove_leftovers, posixpath.dirname(self.path))
             yield
-        finally:
-            self.store._remove(self.marker)
-            self.store._remove_leftovers(posixpath.dirname(self.marker), _MARKER)
 
     def is_shared(self) -> bool:
         """Return whether this process sees the store that the driver sees."""
-        return self.store.exists(self.marker)
+        with self._explaining("open on a worker"):
+            return self.claim.stands()
+
+    @contextlib.contextmanager
+    def _explaining(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Taken as error:
+            raise ValueError(str(error)) from None
+        except Exception as error:  # each file system has exceptions of its own
+            raise OSError(
+                f"for run_id {self.run_id!r}, the store {self.store!r} failed to {action}. "
+                f"The cause: {type(error).__name__}: {error}"
+            ) from error

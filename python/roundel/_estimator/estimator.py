@@ -15,10 +15,10 @@ from roundel._data.schema import choose
 from roundel._data.sources import to_table
 from roundel._dispatch import run_job, schema_of
 from roundel._engine.kinds import is_spark_frame
-from roundel._estimator import checks, parquet, timing
+from roundel._estimator import checks, parquet, resuming, timing
 from roundel._estimator.archive import Saveable
 from roundel._estimator.checkpoint import CheckpointFile, as_store
-from roundel._estimator.frames import is_on_cluster, is_void, open_frame
+from roundel._estimator.frames import is_void, open_frame
 from roundel._estimator.model import Model
 from roundel._estimator.outputs import describe_outputs
 from roundel._estimator.params import parameter, replaced, without_effect
@@ -26,7 +26,6 @@ from roundel._estimator.plan import Plan
 from roundel._estimator.position import FitSoFar, Position
 from roundel._estimator.procedure import Outcome, Trainer, fit_on_worker
 from roundel._estimator.receiver import Receiver
-from roundel._estimator.resuming import resume, take_last_checkpoint, with_restarts
 from roundel._estimator.tensors import TensorSpec, check_schema, columns_of, feature_specs, label_specs
 
 TrainerT = TypeVar("TrainerT", bound=Trainer)
@@ -45,7 +44,8 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
     num_proc: int | None = parameter("the number of workers; by default the engine's choice")
     backend: Any = parameter("a SparkBackend or a RayBackend, in place of num_proc", saved=False)
     store: Any = parameter("a Store or a path, where a checkpoint is kept after each epoch", saved=False)
-    run_id: str | None = parameter("the run's name in the store; a run that has a checkpoint is resumed")
+    run_id: str | None = parameter("the run's name in the store; the same fit resumes from its checkpoint")
+    warm_start: bool = parameter("whether to start a new run from the weights in run_id's checkpoint", False)
     feature_cols: Sequence[str] | None = parameter("the columns passed to the model, in order")
     input_shapes: _Shapes | None = parameter("the shape of each feature, with -1 for the batch")
     input_dtypes: Sequence[Any] | None = parameter("the dtype of each feature; float32 by default")
@@ -85,7 +85,7 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
 
     @abstractmethod
     def _make_model(self, trainer: TrainerT, **shared: Any) -> ModelT:
-        """Return the fitted model, given the parameters that all models share."""
+        """Return the fitted model, given rank 0's `result` and the parameters that all models share."""
 
     def fit(self, df: Any) -> ModelT:
         """Train on `df`, which is any frame that `run_on_dataframe` takes, and return the fitted model.
@@ -96,7 +96,7 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
         began, run_id = time.monotonic(), self.run_id
         if run_id is None:
             run_id = f"{self._run_prefix}_{int(time.time())}_{uuid.uuid4().hex[:8]}"
-        plan = dataclasses.replace(self._plan(run_id), on_cluster=is_on_cluster(df))
+        plan = self._plan(run_id)
         df = open_frame(df)
         schema = schema_of(df, self.backend)
         if is_void(df, schema):
@@ -106,12 +106,20 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
         if isinstance(plan.validation, str):
             columns = choose([*columns, plan.validation], schema)
         trainer = self._make_trainer(plan)
-        fitted = trainer.copy()
-        plan = resume(plan, fitted)
-        if plan.max_restarts and isinstance(df, pa.RecordBatchReader | Iterator):
-            df = to_table(df, columns)  # a stream gives its rows only once
+        old = hasattr(trainer, "restore")  # OLD PATH
+        fitted: Any = trainer.copy() if old else trainer  # type: ignore
+        if old:
+            fitted.position_of = fitted.restore
 
-        def attempt(plan: Plan) -> list[Outcome]:
+        def attempt(plan: Plan, receiver: Receiver) -> list[Outcome]:
+            nonlocal df
+            may_read_again = plan.max_restarts or (plan.warm_start and plan.resume_from)
+            if may_read_again and isinstance(df, pa.RecordBatchReader | Iterator):
+                df = to_table(df, columns)  # a stream gives its rows only once
+            if plan.file and is_spark_frame(df):
+                from roundel._estimator.spark_store import warn_if_out_of_reach
+
+                warn_if_out_of_reach(plan.file, df, self.backend)
             return run_job(
                 functools.partial(fit_on_worker, plan=plan, trainer=trainer),
                 df,
@@ -124,13 +132,11 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
                 repeatable=plan.repeatable,
             )
 
-        with Receiver(plan, run_id) as receiver:
-            if plan.file and is_spark_frame(df):
-                from roundel._estimator.spark_store import warn_if_out_of_reach
-
-                warn_if_out_of_reach(plan.file, df, self.backend)
-            outcomes, lost = with_restarts(attempt, plan, fitted, receiver)
-            take_last_checkpoint(receiver.finish(outcomes[0]), plan, fitted, outcomes[0])
+        outcomes, lost = resuming.run(attempt, plan, fitted)
+        extra = {} if old else {"result": outcomes[0].result}
+        if old:
+            fitted.restore(outcomes[0].checkpoint or plan.file.read())  # type: ignore
+            del fitted.position_of
         if plan.show_progress:
             # Spark computes and shuffles the rows before any worker starts.
             before = timing.HAND_OFF if is_spark_frame(df) else timing.START_UP
@@ -141,6 +147,7 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
         labels = [label.column for label in plan.labels]
         return self._make_model(
             fitted,
+            **extra,
             history=outcomes[0].history,
             feature_columns=[feature.column for feature in plan.features],
             input_shapes=[list(feature.shape or ()) for feature in plan.features],
@@ -181,6 +188,8 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
         features = checks.names("feature_cols", self.feature_cols)
         val_batch_size = self.batch_size if self.val_batch_size is None else self.val_batch_size
         seed = secrets.randbits(32) if self.random_seed is None else self.random_seed
+        if self.warm_start and (self.run_id is None or CheckpointFile.of(self.store, run_id) is None):
+            raise ValueError("warm_start needs the store and the run_id whose weights it is to start from")
         return Plan(
             features=feature_specs(features, self.input_shapes, self.input_dtypes),
             labels=label_specs(checks.names("label_cols", self.label_cols), self.label_shapes),
@@ -203,6 +212,7 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
             start=Position(
                 checks.whole("random_seed", seed, minimum=None) % _SEEDS, fit=FitSoFar(uuid.uuid4().hex)
             ),
+            warm_start=bool(self.warm_start),
             seed_was_given=self.random_seed is not None,
             file=CheckpointFile.of(self.store, run_id),
         )

@@ -18,6 +18,7 @@ class Place(NamedTuple):
     step: int = 0  # in the current pass
     pass_steps: int = 0  # the steps in a pass, without which `step` says nothing
     windows: int = 0  # the sum of the ranks' shuffle windows: with others, a step has other rows
+    order: str | None = None  # a hash of which row lies where, if it was taken: the same goes for it
 
 
 class Passes:
@@ -34,6 +35,7 @@ class Passes:
         start: Place,
         epoch_step: int = 0,
         is_restart: bool = False,
+        order: str | None = None,
     ) -> None:
         self.loader = loader
         self.steps = steps_per_epoch or len(loader)
@@ -44,7 +46,9 @@ class Passes:
         self._totals: list[int] = total.tolist()
         self._passes, self._step = start.passes, start.step
         self._windows: int = sum(allgather_object(shuffle_window(loader)))
-        same_steps = (start.pass_steps, start.windows) == (len(loader), self._windows)
+        self._order = order
+        same_rows = start.windows == self._windows and start.order in (None, order)
+        same_steps = same_rows and start.pass_steps == len(loader)
         goes_on = same_steps and (is_restart or steps_per_epoch or start.step == epoch_step)
         self.steps_done = epoch_step if goes_on and epoch_step < self.steps else 0  # of the next epoch
         if start.step and not goes_on:
@@ -70,7 +74,7 @@ class Passes:
         return broadcast_object(self.peek() if rank() == giver else None, giver)
 
     def place(self) -> Place:
-        return Place(self._passes, self._step, len(self.loader), self._windows)
+        return Place(self._passes, self._step, len(self.loader), self._windows, self._order)
 
     def rewind(self) -> None:
         """Start the next epoch at the first row."""

@@ -33,9 +33,11 @@ class Plan:
     seed_was_given: bool
     file: CheckpointFile | None
     open_ended: bool = False  # whether the framework trains until something stops it, whatever `epochs` says
-    on_cluster: bool = False  # whether the order of the rows depends on the number of ranks
-    resume_from: bytes | None = None
-    is_restart: bool = False  # whether this same fit took that checkpoint
+    warm_start: bool = False
+    resume_from: bytes | None = None  # a checkpoint to go on from
+    is_restart: bool = False  # whether this same fit took it, in this call or in one that was interrupted
+    keeps_best: bool = True  # whether its best figure was judged on the same rows
+    weights_from: bytes | None = None  # another run's checkpoint, of which only the weights are taken
 
     @property
     def first_epoch(self) -> int:
@@ -50,9 +52,50 @@ class Plan:
     @property
     def repeatable(self) -> bool:
         """Whether each rank must get the same rows as in another run: for the seed's sake, or to resume."""
-        goes_on = self.file is not None or self.max_restarts > 0
-        depends_on_rows = isinstance(self.validation, float) or self.checkpoint_steps or self.train_steps
-        return self.seed_was_given or (goes_on and bool(depends_on_rows))
+        return self.seed_was_given or self.stops_within_passes
+
+    @property
+    def takes_checkpoints(self) -> bool:
+        return self.file is not None or self.max_restarts > 0
+
+    @property
+    def stops_within_passes(self) -> bool:
+        """Whether this fit takes, or goes on from, a checkpoint in the middle of a pass over the rows."""
+        within = self.checkpoint_steps or self.train_steps or self.start.place.step
+        return self.takes_checkpoints and bool(within)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The settings that all the fits of a run share. The workers add the rows and the model."""
+        is_drawn = isinstance(self.validation, float)
+        return {
+            "feature_cols": [spec.column for spec in self.features],
+            "label_cols": [spec.column for spec in self.labels],
+            "sample_weight_col": self.sample_weight and self.sample_weight.column,
+            "batch_size": self.batch_size,
+            "validation": self.validation,
+            "the random_seed that drew the validation rows": self.start.seed if is_drawn else None,
+        }
+
+    @property
+    def stored_epochs(self) -> int | None:
+        """The epochs that the run's checkpoint has finished, if it has one."""
+        return None if self.resume_from is None else self.start.epochs
+
+    def restarting(self, reached: Position, checkpoint: bytes) -> "Plan":
+        """Return the plan that goes on from this fit's own checkpoint."""
+        return dataclasses.replace(
+            self, start=reached, resume_from=checkpoint, is_restart=True, keeps_best=True, weights_from=None
+        )
+
+    def cannot_resume(self, cause: object) -> str:
+        """Return the message that refuses the run's checkpoint."""
+        if self.file is None:
+            return f"cannot resume from the fit's last checkpoint. The cause: {cause}"
+        return (
+            f"cannot resume from {self.file.path}, which was left as it is; "
+            f"choose another run_id to start afresh. The cause: {cause}"
+        )
 
     def loader_keywords(self) -> dict[str, Any]:
         """Return what makes a loader produce the batches."""

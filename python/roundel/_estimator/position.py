@@ -2,19 +2,23 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from roundel._estimator.passes import Place
 
-FORMAT = 1
+FORMAT = 2
+
+
+class OtherFit(Exception):
+    """The checkpoint belongs to another fit than this one. The message says how they differ."""
 
 
 @dataclasses.dataclass(frozen=True)
 class FitSoFar:
-    """What one call of `fit` needs to go on after it has lost a worker. Later fits ignore it."""
+    """What a fit needs to go on after an interruption. Once it has finished, later fits ignore it."""
 
-    id: str = ""
+    id: str = ""  # of one call of `fit`
     history: Sequence[dict[str, Any]] = ()
     finished: bool = False
     output_sizes: list[int] | None = None
@@ -30,12 +34,21 @@ class Position:
     epoch_step: int = 0  # the steps taken in the epoch after those
     ranks: int = 0
     encodings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # see encodings.py
+    identity: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what all its fits must share
     fit: FitSoFar = FitSoFar()
+    format: int = FORMAT
+
+    def check_identity(self, now: Mapping[str, Any]) -> None:
+        """Raise `OtherFit` if any of these parts differs from the run's. Format 1 has none."""
+        for name, value in json.loads(json.dumps(now)).items():
+            if name in self.identity:
+                for difference in _differences(name, self.identity[name], value):
+                    raise OtherFit(difference)
 
     def to_json(self) -> str:
-        record = dataclasses.asdict(self)
+        record = vars(self) | {"fit": vars(self.fit)} | self.place._asdict()
         del record["place"]
-        return json.dumps({"format": FORMAT, **record, **self.place._asdict()})
+        return json.dumps(record)
 
     @classmethod
     def from_json(cls, text: str) -> "Position":
@@ -47,9 +60,22 @@ class Position:
         return cls(
             seed=int(record["seed"]),
             epochs=int(record["epochs"]),
-            place=Place(*(int(({"windows": 0} | record)[name]) for name in Place._fields)),
+            place=Place(**{name: record[name] for name in Place._fields if name in record}),
             epoch_step=int(record.get("epoch_step", 0)),
             ranks=int(record.get("ranks", 0)),
             encodings=dict(record.get("encodings", {})),
-            fit=FitSoFar(**record.get("fit", {})),
+            identity=dict(record.get("identity", {})),
+            fit=FitSoFar(**record.get("fit", {"finished": True})),
+            format=record["format"],
         )
+
+
+def _differences(path: str, was: Any, now: Any) -> Iterator[str]:
+    if isinstance(was, dict) and isinstance(now, dict):
+        for key in was | now:
+            yield from _differences(f"{path}[{key!r}]", was.get(key), now.get(key))
+    elif isinstance(was, list) and isinstance(now, list) and len(was) == len(now) and dict in map(type, was):
+        for i, pair in enumerate(zip(was, now, strict=True)):
+            yield from _differences(path if len(was) == 1 else f"{path}[{i}]", *pair)
+    elif was != now and json.dumps(was) != json.dumps(now):  # 1 is 1.0, and NaN is NaN
+        yield f"{path} was {was!r}, and is now {now!r}"

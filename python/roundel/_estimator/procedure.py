@@ -3,28 +3,29 @@
 A framework's `Trainer` owns the loop, since some frameworks insist on that, and calls back into `Session`.
 """
 
+import contextlib
 import dataclasses
 import time
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 
+from roundel._core import data as core
 from roundel._data.loader import make_loader
 from roundel._data.shard import Shard, split_shard
 from roundel._engine import arrival, events
 from roundel._engine.failure import InputError
-from roundel._estimator import encodings, timing
+from roundel._errors import HorovodInternalError
+from roundel._estimator import encodings, generators, timing
 from roundel._estimator.passes import Passes, Place
 from roundel._estimator.plan import Plan
-from roundel._estimator.position import FitSoFar, Position
+from roundel._estimator.position import FitSoFar, OtherFit, Position
 from roundel._estimator.progress import Checkpointed, EpochEnded, FileChanged, Stepped
 from roundel._estimator.tensors import explained
 from roundel._runtime import collectives, state
 
-T = TypeVar("T")
 Encode = Callable[[Position], bytes | None]  # called on every rank; only rank 0 returns a checkpoint
 
 _REPORT_INTERVAL = 0.1  # seconds between reports of progress
@@ -33,17 +34,18 @@ _REPORT_INTERVAL = 0.1  # seconds between reports of progress
 class Trainer(Protocol):
     """A model with all that trains it. It is made on the driver, and each rank unpickles its own."""
 
-    def copy(self: T) -> T:
-        """Return a trainer that shares no state with the user's objects, for the driver to restore."""
-
-    def restore(self, checkpoint: bytes) -> Position:
-        """Take the state in `checkpoint`, or raise saying why it does not fit."""
+    def position_of(self, checkpoint: bytes) -> Position:
+        """Return how far a checkpoint has come, or raise saying why it cannot be read."""
 
     def check(self, session: "Session") -> None:
         """Raise `ValueError` if this rank's batches cannot train the model. Not collective."""
 
-    def train(self, session: "Session") -> None:
-        """Train for `session.epochs()`, or fewer, calling `session.end_epoch` after each."""
+    def train(self, session: "Session") -> bytes | None:
+        """Train for `session.epochs()`, or fewer, calling `session.end_epoch` after each.
+
+        It first calls `session.identify`, and loads the plan's checkpoint within `session.resuming`. Rank 0
+        returns the model that it ended with, for the estimator's `_make_model`.
+        """
 
 
 @dataclasses.dataclass
@@ -58,7 +60,9 @@ class Outcome:
     units: dict[str, str] = dataclasses.field(default_factory=dict)
     rows: int = 0  # that all ranks have trained on
     times: timing.Times = dataclasses.field(default_factory=dict)
-    checkpoint: bytes | None = None  # the last one, from rank 0, unless it wrote it to the store
+    result: bytes | None = None  # what rank 0's trainer returned
+    other_fit: str | None = None  # how the checkpoint's fit differs, if that is why nothing was trained
+    checkpoint: bytes | None = None  # the last one, if it is for the driver to write to the store
     files: dict[str, bytes | None] = dataclasses.field(default_factory=dict)  # those it could not send
 
 
@@ -71,13 +75,18 @@ class Session:
         self.outcome = Outcome(list(start.fit.history), output_sizes=start.fit.output_sizes)
         self.lr_scale = state.size() if plan.scale_lr else 1
         self.stopwatch = timing.Stopwatch()
+        self.takes_checkpoints = plan.takes_checkpoints
+        # The seed of this rank's generators, for use once all ranks have the same weights.
+        stream = start.epochs * state.size() + state.rank()
+        self.own_seed = core.derive_seed(start.seed, stream) >> 1 if stream else start.seed
+        self._identity = plan.identity
+        self._good_epochs = plan.stored_epochs
         self._leads = state.rank() == 0
         self._shared_file = plan.file if self._leads and plan.file and plan.file.is_shared() else None
         self._next_report = 0.0 if self._leads and plan.show_progress else float("inf")
         self._first_report: tuple[float, int] | None = None  # its time, and the rows taken by then
 
         self._note_columns(shard)
-        self._warn_of_another_split()
         self.validation: Passes | None = None
         keywords = plan.loader_keywords()
         if plan.validation is not None:
@@ -105,22 +114,29 @@ class Session:
         try:
             self._encodings = encodings.record([*plan.features, *plan.labels], shard, plan.start.encodings)
         except ValueError as error:
-            raise ValueError(f"cannot resume from the run's checkpoint, since {error}") from None
+            raise (
+                OtherFit(str(error)) if plan.resume_from else ValueError(plan.cannot_resume(error))
+            ) from None
 
-    def _warn_of_another_split(self) -> None:
-        plan = self.plan
-        moved = plan.on_cluster and plan.start.ranks not in (0, state.size())
-        if moved and self._leads and isinstance(plan.validation, float):
-            warnings.warn(
-                f"the run's checkpoint was trained on {plan.start.ranks} worker(s) and this fit has "
-                f"{state.size()}, so the validation rows now include rows that the model has trained on. "
-                "A validation column holds out the same rows on any number",
-                stacklevel=1,
-            )
+    def identify(self, **parts: Any) -> None:
+        """Add to what this fit is known by, in JSON's types. Raise `OtherFit` if the run has other values."""
+        self.plan.start.check_identity(parts)
+        self._identity |= parts
+
+    @contextlib.contextmanager
+    def resuming(self) -> Iterator[None]:
+        """Blame any error on the checkpoint that is being loaded."""
+        try:
+            with self.stopwatch.span(timing.CHECKPOINTS):
+                yield
+        except (OtherFit, InputError, HorovodInternalError):
+            raise
+        except Exception as error:
+            raise InputError(self.plan.cannot_resume(error)) from error
 
     def epochs(self) -> range:
         """Return the epochs that are left, numbered as in this fit's history."""
-        return range(len(self.outcome.history), self.plan.epochs)
+        return range(len(self.outcome.history), 0 if self.plan.start.fit.finished else self.plan.epochs)
 
     def stepped(self, steps: int, loss_sum: float, rows: int) -> None:
         """Note the steps that this epoch has taken, and the loss summed over this rank's `rows` so far."""
@@ -140,13 +156,13 @@ class Session:
     def keep_file(self, name: str, contents: bytes | None) -> None:
         """On rank 0, write a file beside the checkpoint, or remove it given None. It needs a store."""
         if self._shared_file:
-            self._shared_file.write_beside(name, contents)
+            self._shared_file.write_beside(name, contents, self._good_epochs)
         elif not events.send(FileChanged(name, contents)):
             self.outcome.files[name] = contents
 
     def checkpoint_is_due(self, steps: int) -> bool:
         """Return whether to call `save_step` once this epoch has taken `steps`. Ask only after an update."""
-        every = self.plan.checkpoint_steps
+        every = self.plan.checkpoint_steps if self.takes_checkpoints else None
         return every is not None and steps < self.training.steps and steps // every > self.saved_step // every
 
     def save_step(self, steps: int, encode: Encode) -> None:
@@ -162,13 +178,17 @@ class Session:
     def keep_checkpoint(self, checkpoint: bytes) -> None:
         """On rank 0, make this the latest checkpoint. If not streamed, it reaches the driver at the end."""
         if self._shared_file:
-            self._shared_file.write(checkpoint)
+            self._shared_file.write(checkpoint, self._good_epochs)
         else:
             self.outcome.checkpoint = checkpoint
 
     def _save(self, steps: int, finished: bool, encode: Encode, event: Callable[[Any], object]) -> None:
         plan, outcome = self.plan, self.outcome
         self.saved_step = steps
+        if not self.takes_checkpoints:
+            if self._leads:
+                events.send(event(None))
+            return
         position = Position(
             seed=plan.start.seed,
             epochs=plan.first_epoch + len(outcome.history),
@@ -176,12 +196,14 @@ class Session:
             epoch_step=steps,
             ranks=state.size(),
             encodings=self._encodings,
+            identity=self._identity,
             fit=FitSoFar(plan.start.fit.id, outcome.history, finished, outcome.output_sizes),
         )
         with self.stopwatch.span(timing.CHECKPOINTS):
             if (checkpoint := encode(position)) is not None:
                 self.keep_checkpoint(checkpoint)
                 events.send(event(outcome.checkpoint))
+            self._good_epochs = position.epochs
             # A rank that failed in its next step would end the job before this checkpoint was safe.
             collectives.barrier()
 
@@ -189,22 +211,35 @@ class Session:
 def fit_on_worker(shard: Shard, *, plan: Plan, trainer: Trainer) -> Outcome:
     """Run one rank's part of a fit."""
     try:
+        with generators.borrowed():
+            generators.seed(plan.start.seed)
+            return _fit(shard, plan, trainer)
+    except OtherFit as difference:
+        return Outcome(other_fit=str(difference))
+
+
+def _fit(shard: Shard, plan: Plan, trainer: Trainer) -> Outcome:
+    try:
         with explained(plan.tensors):
             session = Session(shard, plan)
         trainer.check(session)
     except ValueError as error:
         raise InputError(str(error)) from error  # no fault of this worker's: the driver raises it plainly
-    seconds = session.stopwatch.seconds
-    if not plan.start.fit.finished:
+    outcome, seconds = session.outcome, session.stopwatch.seconds
+    if hasattr(trainer, "restore"):  # OLD PATH
+        session.takes_checkpoints = True
         if plan.resume_from is not None:
-            with session.stopwatch.span(timing.CHECKPOINTS):
+            with session.resuming():
                 trainer.restore(plan.resume_from)
-        with session.stopwatch.span(timing.COMPUTE):
-            trainer.train(session)
-            seconds[timing.LOADING] += sum(
-                side.seconds for side in (session.training, session.validation) if side
-            )
+    with session.stopwatch.span(timing.COMPUTE):
+        if not (hasattr(trainer, "restore") and plan.start.fit.finished):  # OLD PATH
+            outcome.result = trainer.train(session)
+        seconds[timing.LOADING] += sum(
+            side.seconds for side in (session.training, session.validation) if side
+        )
+    if plan.file is None and not hasattr(trainer, "restore"):  # OLD PATH
+        outcome.checkpoint = None
     seconds[timing.START_UP] += arrival.latest.start_up
     seconds[timing.HAND_OFF] += arrival.latest.hand_off
-    session.outcome.times, session.outcome.rows = dict(seconds), session.training.rows_taken
-    return session.outcome
+    outcome.times, outcome.rows = dict(seconds), session.training.rows_taken
+    return outcome

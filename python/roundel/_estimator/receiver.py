@@ -13,33 +13,33 @@ from roundel._estimator.progress import Checkpointed, EpochEnded, FileChanged, P
 class Receiver(contextlib.ExitStack):
     """Shows progress, writes the logs, and keeps the checkpoints that are streamed."""
 
-    def __init__(self, plan: Plan, run_id: str) -> None:
+    def __init__(self, plan: Plan) -> None:
         super().__init__()
-        self._file = plan.file
+        self._file = file = plan.file
         self._latest: bytes | None = None
-        self._epochs_heard = 0
+        self._first_epoch = plan.first_epoch
+        self._epochs_heard = len(plan.start.fit.history)
+        self._good_epochs = plan.stored_epochs
         self._log: Log | None = None
         self._progress = Progress(None if plan.open_ended else plan.epochs, plan.show_progress)
-        if self._file:
-            self.enter_context(self._file.marked())
-            if (folder := self._file.store.get_logs_path(run_id)) and Log.is_available():
-                self._log = Log(self._file.store, folder, plan.start.epochs)
+        if file and (folder := file.store.get_logs_path(file.run_id)) and Log.is_available():
+            self._log = Log(file.store, folder, plan.first_epoch)
         self.callback(self._progress.close)
 
     def on_event(self, rank: int, event: Stepped | Checkpointed | EpochEnded | FileChanged) -> None:
         if isinstance(event, FileChanged):
             assert self._file
-            self._file.write_beside(event.name, event.contents)
+            self._file.write_beside(event.name, event.contents, self._good_epochs)
             return
-        if isinstance(event, Checkpointed):
+        if not isinstance(event, Stepped):
+            self._epochs_heard += isinstance(event, EpochEnded)
             self._keep(event.checkpoint)
-            return
-        if isinstance(event, EpochEnded):
-            self._epochs_heard += 1
-            self._keep(event.checkpoint)
-            if self._log:
+            self._good_epochs = self._first_epoch + self._epochs_heard
+        if isinstance(event, EpochEnded) and self._file and self._log:
+            with self._file.writing(self._good_epochs):
                 self._log.add(event.entry)
-        self._progress.show(event)
+        if not isinstance(event, Checkpointed):
+            self._progress.show(event)
 
     def catch_up(self, history: Sequence[dict[str, Any]], steps: int) -> None:
         """Report the epochs whose events were lost."""
@@ -50,22 +50,18 @@ class Receiver(contextlib.ExitStack):
         """Return the run's latest checkpoint. It may be an earlier fit's."""
         return self._file.read() if self._latest is None and self._file else self._latest
 
-    def finish(self, outcome: Outcome) -> bytes:
-        """Take rank 0's outcome, which repeats what may have been lost, and return the last checkpoint."""
+    def finish(self, outcome: Outcome) -> None:
+        """Take rank 0's outcome, which repeats what may have been lost."""
         self._keep(outcome.checkpoint)
+        self.catch_up(outcome.history, outcome.steps)
         for name, contents in outcome.files.items():
             self.on_event(0, FileChanged(name, contents))
-        self.catch_up(outcome.history, outcome.steps)
-        if (checkpoint := self.latest()) is None:
-            assert self._file, "rank 0 holds the checkpoint back only when it has written it"
-            raise FileNotFoundError(f"the checkpoint {self._file.path} was removed during the fit")
-        return checkpoint
 
     def _keep(self, checkpoint: bytes | None) -> None:
         if checkpoint is not None and checkpoint != self._latest:
             self._latest = checkpoint
             if self._file:
-                self._file.write(checkpoint)
+                self._file.write(checkpoint, self._good_epochs)
 
     def begin_attempt(self) -> None:
         """The next rank 0 may share the store, and then what this one streamed would be out of date."""

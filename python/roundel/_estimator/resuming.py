@@ -10,66 +10,106 @@ from tqdm.auto import tqdm
 
 from roundel._errors import WorkerError
 from roundel._estimator.plan import Plan
+from roundel._estimator.position import OtherFit, Position
 from roundel._estimator.procedure import Outcome, Trainer
 from roundel._estimator.receiver import Receiver
 
-
-def resume(plan: Plan, trainer: Trainer) -> Plan:
-    """If the run has a checkpoint, try it on `trainer` and return the plan that goes on from it."""
-    if plan.file is None or (checkpoint := plan.file.read()) is None:
-        return plan
-    try:
-        start = trainer.restore(checkpoint)
-    except Exception as error:  # a damaged file can fail in any way inside the framework's loader
-        raise ValueError(
-            f"cannot resume from {plan.file.path}, which was left as it is; "
-            f"choose another run_id to start afresh. The cause: {error}"
-        ) from error
-    if plan.seed_was_given and plan.start.seed != start.seed:
-        if isinstance(plan.validation, float):
-            warnings.warn(
-                f"random_seed is {plan.start.seed}, but {plan.file.path} was trained with {start.seed}, "
-                "so the validation rows now include rows that the model has trained on",
-                stacklevel=3,
-            )
-        start = dataclasses.replace(start, seed=plan.start.seed, epoch_step=0)
-    if plan.show_progress:
-        print(f"roundel: resuming from the run's checkpoint, after {start.epochs} epoch(s)", file=sys.stderr)
-    start = dataclasses.replace(start, fit=plan.start.fit)
-    return dataclasses.replace(plan, start=start, resume_from=checkpoint)
+Attempt = Callable[[Plan, Receiver], list[Outcome]]
+Ended = tuple[list[Outcome], float]  # of the attempt that succeeded, and the seconds that went before it
 
 
-def with_restarts(
-    attempt: Callable[[Plan], list[Outcome]], plan: Plan, trainer: Trainer, receiver: Receiver
-) -> tuple[list[Outcome], float]:
-    """Return the outcomes of the first attempt to succeed, and the seconds that went before it.
-
-    `trainer` is the driver's own copy, on which each checkpoint is tried before it is sent out.
-    """
-    began, lost, restarts = time.monotonic(), 0.0, 0
-    while True:
+def run(attempt: Attempt, plan: Plan, trainer: Trainer) -> Ended:
+    """Fit afresh, from the run's checkpoint, or from its weights alone."""
+    if plan.file is None:
+        return _with_restarts(attempt, plan, trainer)
+    with plan.file.claimed():
+        if (checkpoint := plan.file.read()) is None:
+            return _with_restarts(attempt, plan, trainer)
         try:
-            return attempt(plan), lost
-        except WorkerError as error:
-            if not error._was_lost or restarts == plan.max_restarts:
-                raise
-            cause = str(error).splitlines()[0].rstrip(":")
-            if (checkpoint := receiver.latest()) is not None:
-                reached = trainer.restore(checkpoint)
-                if reached.fit.id == plan.start.fit.id:
-                    plan = dataclasses.replace(plan, start=reached, resume_from=checkpoint, is_restart=True)
-                    receiver.catch_up(reached.fit.history, plan.train_steps or reached.place.pass_steps)
-        restarts += 1
-        place = f"{len(plan.start.fit.history)} epoch(s) and {plan.start.epoch_step} step(s)"
-        tqdm.write(f"roundel: {cause}. Restart {restarts} of {plan.max_restarts}, after {place}", sys.stderr)
-        receiver.begin_attempt()
-        lost = time.monotonic() - began
-
-
-def take_last_checkpoint(checkpoint: bytes, plan: Plan, trainer: Trainer, outcome: Outcome) -> None:
-    """Load the fit's result into the driver's `trainer`. A fit that ran no epoch keeps an earlier one's."""
-    if trainer.restore(checkpoint).fit.id != plan.start.fit.id and outcome.history and plan.file:
-        raise ValueError(
-            f"another fit has replaced the checkpoint {plan.file.path}: "
-            "fits that run at the same time need different values of run_id"
+            saved = trainer.position_of(checkpoint)
+        except Exception as error:  # a damaged file can fail in any way inside the framework's loader
+            raise ValueError(plan.cannot_resume(error)) from error
+        # An interrupted warm start is resumed like any other fit, if its checkpoint has an identity.
+        if not plan.warm_start or (saved.identity and not saved.fit.finished):
+            try:
+                return _with_restarts(attempt, _resuming(plan, saved, checkpoint), trainer)
+            except OtherFit as difference:
+                if not plan.warm_start:
+                    raise ValueError(
+                        f"cannot resume run_id {plan.file.run_id!r}, whose checkpoint is of another fit: "
+                        f"{difference}. Choose another run_id to start afresh, or give warm_start=True to "
+                        "start a new run there from its weights"
+                    ) from None
+        _say(plan, f"starting a new run from the checkpoint's weights, after {saved.epochs} epoch(s)")
+        start = dataclasses.replace(plan.start, encodings=saved.encodings)  # the weights know those codes
+        return _with_restarts(
+            attempt, dataclasses.replace(plan, start=start, weights_from=checkpoint), trainer
         )
+
+
+def _resuming(plan: Plan, saved: Position, checkpoint: bytes) -> Plan:
+    """Return the plan that goes on from an earlier call's checkpoint."""
+    start, interrupted = saved, not saved.fit.finished
+    if plan.seed_was_given and plan.start.seed != saved.seed:
+        start = dataclasses.replace(start, seed=plan.start.seed, epoch_step=0)
+    fit = dataclasses.replace(saved.fit, id=plan.start.fit.id) if interrupted else plan.start.fit
+    other_split = saved.format == 1 and isinstance(plan.validation, float)
+    if other_split:
+        start = dataclasses.replace(start, epoch_step=0, place=start.place._replace(order="of another split"))
+    plan = dataclasses.replace(
+        plan,
+        start=dataclasses.replace(start, fit=fit),
+        resume_from=checkpoint,
+        is_restart=interrupted,
+        keeps_best=not other_split,
+    )
+    saved.check_identity(plan.identity)
+    if not plan.open_ended and plan.epochs < len(fit.history) + bool(saved.epoch_step):
+        raise OtherFit(
+            f"it was interrupted after {len(fit.history)} epoch(s) and {saved.epoch_step} step(s), "
+            f"which is past the total of epochs={plan.epochs}"
+        )
+    if other_split:
+        warnings.warn(
+            "the run's checkpoint has format 1, whose validation split cannot be kept. Other rows are held "
+            "out from here on, some of which have been trained on, and the best figure starts afresh",
+            stacklevel=4,
+        )
+    _say(plan, f"resuming from the run's checkpoint, after {saved.epochs} epoch(s)")
+    return plan
+
+
+def _with_restarts(attempt: Attempt, plan: Plan, trainer: Trainer) -> Ended:
+    began, lost, restarts = time.monotonic(), 0.0, 0
+    own_checkpoint = False
+    with Receiver(plan) as receiver:
+        while True:
+            try:
+                outcomes = attempt(plan, receiver)
+                break
+            except WorkerError as error:
+                if not error._was_lost or restarts == plan.max_restarts:
+                    raise
+                cause = str(error).splitlines()[0].rstrip(":")
+                if (checkpoint := receiver.latest()) is not None:
+                    reached = trainer.position_of(checkpoint)
+                    if own_checkpoint := reached.fit.id == plan.start.fit.id:
+                        plan = plan.restarting(reached, checkpoint)
+                        receiver.catch_up(reached.fit.history, plan.train_steps or reached.place.pass_steps)
+            restarts += 1
+            place = f"{len(plan.start.fit.history)} epoch(s) and {plan.start.epoch_step} step(s)"
+            line = f"roundel: {cause}. Restart {restarts} of {plan.max_restarts}, after {place}"
+            tqdm.write(line, sys.stderr)
+            receiver.begin_attempt()
+            lost = time.monotonic() - began
+        if difference := outcomes[0].other_fit:
+            if own_checkpoint:
+                raise ValueError(f"cannot restart the fit, which has changed since it began: {difference}")
+            raise OtherFit(difference)
+        receiver.finish(outcomes[0])
+    return outcomes, lost
+
+
+def _say(plan: Plan, text: str) -> None:
+    if plan.show_progress:
+        print(f"roundel: {text}", file=sys.stderr)

@@ -22,9 +22,11 @@ if TYPE_CHECKING:
 _PUBLIC_MODULE = "roundel.spark.common.store"
 _DBFS_PREFIXES = ("/dbfs/", "dbfs:/", "file:/dbfs/", "file:///dbfs/")
 
+_HIDDEN = r"\1:***@"  # a URL's password
+
 PathLike = str | os.PathLike[str]
 
-_PARTIAL = ".partial-"
+_PARTIAL, _PREVIOUS = ".partial-", ".previous-"
 
 
 class Store:
@@ -37,7 +39,7 @@ class Store:
         """Return the store that suits `prefix_path`. The other arguments go to its class."""
         if os.fspath(prefix_path).startswith("hdfs://"):
             return HDFSStore(prefix_path, *args, **kwargs)
-        if "DATABRICKS_RUNTIME_VERSION" in os.environ and DBFSLocalStore.matches_dbfs(prefix_path):
+        if _is_on_databricks() and DBFSLocalStore.matches_dbfs(prefix_path):
             return DBFSLocalStore(prefix_path, *args, **kwargs)
         return FilesystemStore(prefix_path, *args, **kwargs)
 
@@ -79,7 +81,7 @@ class FilesystemStore(Store):
         self._runs_path = under_prefix(runs_path, "runs")
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.prefix_path!r})"
+        return f"{type(self).__name__}({re.sub(r'(://[^/:]*):[^/]*@', _HIDDEN, self.prefix_path)!r})"
 
     @property
     def fs(self) -> fsspec.AbstractFileSystem:
@@ -98,7 +100,17 @@ class FilesystemStore(Store):
 
     def get_localized_path(self, path: PathLike) -> str:
         """Return `path` as the file system names it, without the scheme."""
-        return str(self.fs._strip_protocol(os.fspath(path)))
+        path = os.fspath(path)
+        if _is_on_databricks() and self._protocol == "file":
+            path = DBFSLocalStore.normalize_path(path)
+        # fsspec would take these for local folders with a colon in their names.
+        if (odd := re.match(r"(?!file:)([a-z][a-z0-9]+):/(?!/)", path)) and odd[1] == "dbfs":
+            raise ValueError(f"{path!r} is on DBFS, which only Databricks has: give another path")
+        if odd:
+            raise ValueError(
+                f"{path!r} has one slash after its scheme: write {odd[1]}://, or ./ for a folder"
+            )
+        return str(self.fs._strip_protocol(path))
 
     def get_train_data_path(self, idx: int | None = None) -> str:
         """Return where `fit_on_parquet` reads training data. `fit` does not write there."""
@@ -151,7 +163,13 @@ class FilesystemStore(Store):
 
     def read(self, path: PathLike) -> bytes:
         """Return the contents of a file."""
-        return bytes(self.fs.cat_file(self.get_localized_path(path)))
+        fs, path = self.fs, self.get_localized_path(path)
+        try:
+            return bytes(fs.cat_file(path))
+        except FileNotFoundError:
+            if not fs.exists(_aside(path)):
+                raise
+            return bytes(fs.cat_file(_aside(path)))  # its writer died in `_move_over`
 
     def write_text(self, path: PathLike, text: str) -> None:
         """Write `text` to a file as UTF-8, atomically, making its folder if need be."""
@@ -207,7 +225,7 @@ class FilesystemStore(Store):
         """Replace a file, so that a reader sees all of the old contents or all of the new."""
         fs, target = self.fs, self.get_localized_path(path)
         folder = posixpath.dirname(target)
-        fs.makedirs(folder, exist_ok=True)
+        self._make_folder(folder)
         is_local = isinstance(fs, LocalFileSystem)  # older fsspec moves even local files by copying them
         if not is_local and type(fs).mv is fsspec.AbstractFileSystem.mv:
             # Object stores cannot rename, and need not: an object appears only when it is complete.
@@ -220,21 +238,27 @@ class FilesystemStore(Store):
                 if is_local:
                     file.flush()
                     os.fsync(file.fileno())
-            (os.replace if is_local else fs.mv)(partial, target)
+            if is_local:
+                os.replace(partial, target)
+            else:
+                _move_over(fs, partial, target)
         except BaseException:
             self._remove(partial)
             raise
 
-    def _remove_leftovers(self, folder: str, prefix: str) -> None:
-        """Remove what killed writers have left in `folder`, and the files whose names start with `prefix`."""
-        with contextlib.suppress(OSError):
+    def _make_folder(self, folder: str) -> None:
+        self.fs.makedirs(folder, exist_ok=True)
+
+    def _remove_leftovers(self, folder: str) -> None:
+        """Remove what killed writers have left in `folder`."""
+        with contextlib.suppress(Exception):
             for path in self.fs.ls(self.get_localized_path(folder), detail=False):
-                if posixpath.basename(path).startswith((_PARTIAL, prefix)):
+                if posixpath.basename(path).startswith(_PARTIAL):
                     self.fs.rm_file(path)
 
     def _remove(self, path: str) -> None:
         """Remove a temporary file if that can be done, never hiding the error being handled."""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(Exception):
             self.fs.rm_file(self.get_localized_path(path))
 
 
@@ -310,6 +334,49 @@ class DBFSLocalStore(FilesystemStore):
     def get_localized_path(self, path: PathLike) -> str:
         """Return `path` as a local path under `/dbfs`."""
         return super().get_localized_path(self.normalize_path(path))
+
+    def _make_folder(self, folder: str) -> None:
+        if not os.path.isdir("/dbfs"):
+            raise FileNotFoundError(
+                "DBFS is not mounted at /dbfs here, so its files would go to the local disk"
+            )
+        super()._make_folder(folder)
+
+
+def _is_on_databricks() -> bool:
+    return "DATABRICKS_RUNTIME_VERSION" in os.environ
+
+
+def _move_over(fs: fsspec.AbstractFileSystem, source: str, target: str) -> None:
+    """Rename onto a file that may exist. Some file systems raise at that, and some do nothing in silence."""
+
+    def move(source: str, target: str) -> None:
+        fs.mv(source, target)
+        fs.invalidate_cache()
+        if fs.exists(source):
+            raise OSError(f"the file system did not rename {source} to {target}")
+
+    aside = _aside(target)
+    try:
+        move(source, target)
+    except Exception:
+        if not fs.exists(target):
+            raise
+        if fs.exists(aside):
+            fs.rm_file(aside)
+        move(target, aside)
+        try:
+            move(source, target)
+        except Exception:
+            move(aside, target)
+            raise
+    if fs.exists(aside):
+        fs.rm_file(aside)
+
+
+def _aside(path: str) -> str:
+    folder, name = posixpath.split(path)
+    return posixpath.join(folder, _PREVIOUS + name)
 
 
 def _indexed(path: str, index: int | None) -> str:
