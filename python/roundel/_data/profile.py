@@ -28,6 +28,8 @@ class Profile:
     hardest: int = 0
     magnitude: float = 0
     fraction: float | None = None
+    infinite: bool = False
+    nan: bool = False
     problem: str | None = None
     dictionaries: list[pa.Array] = field(default_factory=list)
 
@@ -49,6 +51,8 @@ class Profile:
         self.hardest = max(self.hardest, other.hardest, key=significant_bits)
         self.magnitude = max(self.magnitude, other.magnitude)
         self.fraction = other.fraction if self.fraction is None else self.fraction
+        self.infinite |= other.infinite
+        self.nan |= other.nan
         self.problem = self.problem or other.problem
         self.lengths += [None] * (len(other.lengths) - len(self.lengths))
         for level, theirs in enumerate(other.lengths):
