@@ -8,14 +8,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from roundel._data.leaves import is_simple
 from roundel._data.schema import find
 
 VECTOR = "vector"
 
 
 def describe_outputs(schema: pa.Schema, labels: Sequence[str], sizes: Sequence[int]) -> list[dict[str, Any]]:
-    """Return each output's `size` in values per row and its `type`: a NumPy dtype's name, or `VECTOR`."""
+    """Return each output's `size` in values per row and its `type`: "float32", "float64" or `VECTOR`."""
 
     def type_of(label: str, size: int) -> str:
         try:
@@ -24,7 +23,7 @@ def describe_outputs(schema: pa.Schema, labels: Sequence[str], sizes: Sequence[i
             return "float64" if size == 1 else VECTOR
         if size != 1 or others or leaf.dims:
             return VECTOR
-        return leaf.dtype if is_simple(leaf.type) else "float64"
+        return "float32" if leaf.type == pa.float32() else "float64"
 
     return [{"type": type_of(label, size), "size": size} for label, size in zip(labels, sizes, strict=True)]
 
@@ -34,24 +33,19 @@ class OutputColumn:
     """One column of predictions."""
 
     name: str
-    type: str
+    type: str  # a model that an earlier release saved has its label's type here, whatever that was
     size: int
 
     @property
     def arrow_type(self) -> pa.DataType:
-        return pa.list_(pa.float64()) if self.type == VECTOR else pa.from_numpy_dtype(np.dtype(self.type))
+        if self.type == VECTOR:
+            return pa.list_(pa.float64())
+        return pa.float32() if self.type == "float32" else pa.float64()
 
     def to_arrow(self, values: NDArray[np.float64]) -> pa.Array:
-        """Convert `[rows, size]` predictions. One that an integer or a boolean cannot stand for is null."""
+        """Convert `[rows, size]` predictions."""
         flat = values.reshape(-1)
         if self.type == VECTOR:
             offsets = pa.array(np.arange(len(values) + 1) * self.size, pa.int32())
             return pa.ListArray.from_arrays(offsets, pa.array(flat))
-        dtype = np.dtype(self.type)
-        if dtype.kind == "f":
-            return pa.array(flat.astype(dtype, copy=False))
-        if dtype.kind == "b":
-            return pa.array(flat > 0.5, mask=np.isnan(flat))
-        rounded, limits = np.rint(flat), np.iinfo(dtype)
-        fits = (rounded >= limits.min) & (rounded < float(limits.max + 1))
-        return pa.array(np.where(fits, rounded, 0).astype(dtype), mask=~fits)
+        return pa.array(flat.astype(np.float32) if self.type == "float32" else flat)

@@ -63,20 +63,34 @@ def test_a_result_that_opens_once_and_a_file_come_back_as_tables(tmp_path):
     assert identity().transform(tmp_path / "rows.csv").to_pylist() == [{"X": 5, "note": "a", "y__output": 5}]
 
 
+OUTPUTS = [0.25, 1.75, -3.0, 70000.5, np.inf]
+
+
+class Fixed(nn.Module):
+    def forward(self, place):
+        return torch.tensor(OUTPUTS)[place.long()]
+
+
 @pytest.mark.parametrize(
-    ("label_type", "expected"),
-    [
-        (pa.float32(), [0.25, 1.75, -3.0, 300.0, np.inf]),
-        (pa.int8(), [0, 2, -3, None, None]),
-        (pa.int64(), [0, 2, -3, 300, None]),
-        (pa.bool_(), [False, True, False, True, True]),
-        (pa.list_(pa.float64()), [[0.25], [1.75], [-3.0], [300.0], [np.inf]]),
-    ],
+    "label_type",
+    [pa.float32(), pa.float64(), pa.float16(), pa.int8(), pa.int64(), pa.bool_(), pa.decimal128(3, 1)],
     ids=str,
 )
-def test_a_single_output_takes_the_labels_type(label_type, expected):
-    table = pa.table({"x": [0.25, 1.75, -3.0, 300.0, np.inf], "y": pa.nulls(5, label_type)})
-    assert identity().transform(table)["y__output"] == pa.chunked_array([expected], label_type)
+def test_a_prediction_is_the_models_output_whatever_the_label(label_type):
+    table = pa.table({"x": range(5), "y": pa.nulls(5, label_type)})
+    wide = pa.float32() if label_type == pa.float32() else pa.float64()
+    assert identity(model=Fixed()).transform(table)["y__output"] == pa.chunked_array([OUTPUTS], wide)
+
+
+def test_a_list_label_gives_lists():
+    table = pa.table({"x": range(5), "y": pa.nulls(5, pa.list_(pa.int8()))})
+    assert identity(model=Fixed()).transform(table)["y__output"].to_pylist() == [[each] for each in OUTPUTS]
+
+
+@pytest.mark.parametrize("saved_type", ["bool", "uint8", "int64", "float16"])
+def test_a_model_that_was_saved_with_its_labels_type_predicts_floats(saved_type):
+    model = identity(model=Fixed(), _metadata={"outputs": [{"type": saved_type, "size": 1}]})
+    assert model.transform(pa.table({"x": range(5)}))["y__output"].to_pylist() == OUTPUTS
 
 
 def test_rows_are_predicted_in_batches_in_eval_mode_without_gradients():
