@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import hashlib
 import pickle
+import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -52,7 +53,7 @@ def _through_udf(df: DataFrame, shipped: _Shipped, features: list[str], added: S
     """Only the features cross to Python, bundled as they are for fit. The other columns stay in the JVM."""
     _, layout = _columns.choose(df, features)
 
-    def predict(*bundles: pa.Array) -> pa.Array:
+    def predict(anchor: pa.Array, *bundles: pa.Array) -> pa.Array:
         sent = pa.RecordBatch.from_arrays(list(bundles), [str(i) for i in range(len(bundles))])
         (batch,) = layout.restore([sent])
         return pa.StructArray.from_arrays(shipped.load()(batch), added.names)
@@ -63,9 +64,13 @@ def _through_udf(df: DataFrame, shipped: _Shipped, features: list[str], added: S
         column = sql.col(_quoted(names[0]))
         return sql.unwrap_udt(column) if isinstance(df.schema[names[0]].dataType, UserDefinedType) else column
 
+    # Spark would move the function below joins and limits, onto rows that the frame does not have. It cannot
+    # pass a generator whose column it takes, while filters on other columns still reach the scan.
+    anchor = f"roundel_{uuid.uuid4().hex}"
+    anchored = df.select("*", sql.explode(sql.array(sql.lit(True))).alias(anchor))
     udf: Any = sql.arrow_udf(predict, added)  # type: ignore[attr-defined]
-    predictions = udf(*(bundle([features[i] for i in places]) for places in layout.bundles))
-    return df.select("*", *(_finished(predictions[field.name], field) for field in added))
+    predictions = udf(anchor, *(bundle([features[i] for i in places]) for places in layout.bundles))
+    return anchored.select("*", *(_finished(predictions[field.name], field) for field in added)).drop(anchor)
 
 
 def _through_map(df: DataFrame, shipped: _Shipped, features: list[str], added: StructType) -> DataFrame:

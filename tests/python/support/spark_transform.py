@@ -25,7 +25,7 @@ class TransformContract:
                     print(os.getpid(), file=log)
 
             def forward(self, key, vector):
-                return (key - 2**40) * 0.9, vector * 2
+                return (key - 2**40) * 0.75, vector * 2
 
         rows = [(2**40 + i, SparseVector(2, {1: i}), i, None, {"k": i}) for i in range(12)]
         schema = session.createDataFrame([], "`a.key` long").schema.add("v", VectorUDT()).add("n", "integer")
@@ -42,8 +42,8 @@ class TransformContract:
 
         result = model.transform(df.repartition(12))
 
-        assert result.dtypes == [*df.dtypes, ("n.out", "int"), ("doubled", "vector")]
-        expected = [(*row, round(i * 0.9), DenseVector([0, 2 * i])) for i, row in enumerate(rows)]
+        assert result.dtypes == [*df.dtypes, ("n.out", "double"), ("doubled", "vector")]
+        expected = [(*row, i * 0.75, DenseVector([0, 2 * i])) for i, row in enumerate(rows)]
         assert sorted(map(tuple, result.collect())) == expected
         loads_by_worker = collections.Counter(loads.read_text().split())
         assert set(loads_by_worker.values()) == {1}
@@ -66,6 +66,48 @@ class TransformContract:
         assert [row.y__output for row in model.transform(df).collect()] == [
             DenseVector(row[::-1]) for row in rows
         ]
+
+    def test_only_the_frames_own_rows_reach_the_model(self, session):
+        """Spark would move the prediction below whatever removed the row with a null."""
+
+        class Both(nn.Module):
+            def forward(self, x):
+                return x, -x
+
+        model = TorchModel(model=Both(), feature_columns=["x"], input_shapes=[[-1]], label_columns=["y", "z"])
+        rows = session.range(0, 3, 1, 1).selectExpr("id", "if(id < 2, 2.0D * id + 1, null) AS x")
+        known, unknown = session.range(2), session.range(2, 3)
+        frames = {
+            "join": rows.join(known, "id"),
+            "semi": rows.join(known, "id", "left_semi"),
+            "anti": rows.join(unknown, "id", "left_anti"),
+            "filter": rows.where("x IS NOT NULL"),
+            "subquery": rows.intersect(rows.where("id < 2")),
+            "limit": rows.limit(2),
+            "top": rows.orderBy("id").limit(2),
+        }
+        for name, df in frames.items():
+            scored = model.transform(df)
+            assert [row.id for row in scored.where("y__output > 2").collect()] == [1], name
+            joined = scored.join(session.range(-3, 0).toDF("key"), sql.expr("z__output = key"))
+            assert sorted(row.y__output for row in joined.collect()) == [1, 3], name
+
+    def test_each_row_is_predicted_once_and_a_later_filter_or_limit_spares_the_model(self, session, tmp_path):
+        class Noting(nn.Module):
+            def forward(self, x):
+                with (tmp_path / "rows").open("a") as log:
+                    print(*x.int().tolist(), file=log)
+                return x, -x
+
+        model = TorchModel(
+            model=Noting(), feature_columns=["id"], input_shapes=[[-1]], label_columns=["y", "z"]
+        )
+        scored = model.transform(session.range(0, 6, 1, 1))
+        (tmp_path / "rows").unlink()
+        assert scored.where("id < 2").collect() == [(0, 0, 0), (1, 1, -1)]
+        assert scored.limit(1).collect() == [(0, 0, 0)]
+        predicted = list(map(int, (tmp_path / "rows").read_text().split()))
+        assert predicted == ([0, 1, 0] if hasattr(sql, "arrow_udf") else [*range(6)] * 2)
 
     def test_a_stream(self, session, tmp_path):
         session.range(5).write.parquet(f"{tmp_path}/rows")
