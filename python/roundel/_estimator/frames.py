@@ -16,11 +16,6 @@ def open_frame(df: Any) -> Any:
     return df if is_remote else rereadable(df)
 
 
-def is_on_cluster(df: Any) -> bool:
-    """Whether `df` is dealt out by partition, so that its rows' order depends on the number of ranks."""
-    return is_spark_frame(df) or is_ray_dataset(df) or is_vineyard_frame(df)
-
-
 def is_void(df: Any, schema: pa.Schema) -> bool:
     """Whether `df` has no rows and so no columns either, which happens to a Ray Dataset."""
     return is_ray_dataset(df) and not schema.names

@@ -30,6 +30,7 @@ class Model(Saveable):
     label_columns: Sequence[str] | None = parameter("the labels that the model's outputs predict")
     output_cols: Sequence[str] | None = parameter("the names of the new columns; by default <label>__output")
     batch_size: int = parameter("the most rows that transform passes to the model at once", 1024)
+    transformation_fn: Any = parameter("the function that fit applied to each row")
     run_id: str | None = parameter("the run that trained the model")
     _metadata: dict[str, Any] | None = parameter("what fit learnt about the columns")
 
