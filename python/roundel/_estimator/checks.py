@@ -44,10 +44,13 @@ def function_list(name: str, value: Any) -> list[Callable[..., Any]]:
 
 
 def names(name: str, value: Any) -> list[str]:
-    """Check a required list of column names."""
-    if not isinstance(value, list | tuple) or not value or not all(isinstance(item, str) for item in value):
-        raise ValueError(f"{name} must be a list of one or more column names, not {value!r}")
-    return list(value)
+    """Check a required list of column names. pandas also numbers its columns."""
+    given = value if isinstance(value, list | tuple) else []
+    if not given or not all(
+        isinstance(item, str | Integral) and not isinstance(item, bool) for item in given
+    ):
+        raise ValueError(f"{name} must be a list of one or more column names, as strings, not {value!r}")
+    return [str(item) for item in given]
 
 
 def one_each(name: str, value: Any, columns: Sequence[str]) -> list[Any]:
@@ -92,5 +95,7 @@ def validation(value: Any) -> str | float | None:
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 1:
-        raise ValueError(f"validation must be a column name or a fraction in [0, 1), not {value!r}")
+        raise ValueError(
+            f"validation must be a column name, as a string, or a fraction in [0, 1), not {value!r}"
+        )
     return float(value) or None

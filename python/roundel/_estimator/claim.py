@@ -104,7 +104,7 @@ class Claim:
 
     def _pulse_of(self, claim: str) -> dict[str, Any]:
         try:
-            return dict(json.loads(self._store.fs.cat_file(self._path(_PULSE, claim))))
+            return dict(json.loads(self._store.read(self._path(_PULSE, claim))))
         except (FileNotFoundError, json.JSONDecodeError):  # it may be in the middle of a write
             return {}
 

@@ -15,7 +15,7 @@ from roundel._data.schema import choose
 from roundel._data.sources import to_table
 from roundel._dispatch import run_job, schema_of
 from roundel._engine.kinds import is_spark_frame
-from roundel._estimator import checks, parquet, resuming, timing
+from roundel._estimator import checks, parquet, resuming, timing, transformation
 from roundel._estimator.archive import Saveable
 from roundel._estimator.checkpoint import CheckpointFile, as_store
 from roundel._estimator.frames import is_void, open_frame
@@ -62,7 +62,7 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
     verbose: int = parameter("0 hides the progress bar and each epoch's line", 1)
     train_steps_per_epoch: int | None = parameter("the batches in an epoch; by default one pass")
     validation_steps_per_epoch: int | None = parameter("the batches in a validation; by default one pass")
-    transformation_fn: Any = parameter("a function from a row's dict to a new one, for fit only")
+    transformation_fn: Any = parameter("a function from a row's dict to a new one; see transform_input")
 
     use_gpu: bool | None = parameter("whether each worker trains on a GPU; by default, if it has one")
     max_restarts: int = parameter("how often the fit goes on from its last checkpoint if a worker is lost", 0)
@@ -154,10 +154,12 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
             input_dtypes=[feature.dtype for feature in plan.features],
             label_columns=labels,
             run_id=run_id,
+            transformation_fn=self.transformation_fn,
             _metadata={
                 "outputs": describe_outputs(outcomes[0].schema, labels, sizes) if sizes else [],
                 "categories": outcomes[0].categories,
                 "units": outcomes[0].units,
+                "transformation": transformation.record(plan.features, [o.transformation for o in outcomes]),
             },
         )
 
@@ -184,7 +186,7 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
                 raise ValueError("give num_proc or backend, not both")
         weight = self.sample_weight_col
         if weight is not None and not isinstance(weight, str):
-            raise ValueError(f"sample_weight_col must be a column name, not {weight!r}")
+            raise ValueError(f"sample_weight_col must be a column name, as a string, not {weight!r}")
         features = checks.names("feature_cols", self.feature_cols)
         val_batch_size = self.batch_size if self.val_batch_size is None else self.val_batch_size
         seed = secrets.randbits(32) if self.random_seed is None else self.random_seed

@@ -22,6 +22,7 @@ class FitSoFar:
     history: Sequence[dict[str, Any]] = ()
     finished: bool = False
     output_sizes: list[int] | None = None
+    changed_features: Sequence[str] = ()  # by transformation_fn, on any rank
 
 
 @dataclasses.dataclass(frozen=True)

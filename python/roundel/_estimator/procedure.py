@@ -24,6 +24,7 @@ from roundel._estimator.plan import Plan
 from roundel._estimator.position import FitSoFar, OtherFit, Position
 from roundel._estimator.progress import Checkpointed, EpochEnded, FileChanged, Stepped
 from roundel._estimator.tensors import explained
+from roundel._estimator.transformation import Seen, Watch
 from roundel._runtime import collectives, state
 
 Encode = Callable[[Position], bytes | None]  # called on every rank; only rank 0 returns a checkpoint
@@ -58,6 +59,7 @@ class Outcome:
     schema: pa.Schema | None = None  # from all the rows, where the driver inferred types from the first
     categories: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
     units: dict[str, str] = dataclasses.field(default_factory=dict)
+    transformation: Seen | None = None
     rows: int = 0  # that all ranks have trained on
     times: timing.Times = dataclasses.field(default_factory=dict)
     result: bytes | None = None  # what rank 0's trainer returned
@@ -88,7 +90,8 @@ class Session:
 
         self._note_columns(shard)
         self.validation: Passes | None = None
-        keywords = plan.loader_keywords()
+        self.watch = Watch(plan.features, plan.tensors, start.fit.changed_features)
+        keywords = self.watch.over(plan.loader_keywords())
         if plan.validation is not None:
             by = "column" if isinstance(plan.validation, str) else "fraction"
             split: dict[str, Any] = {by: plan.validation}
@@ -197,7 +200,9 @@ class Session:
             ranks=state.size(),
             encodings=self._encodings,
             identity=self._identity,
-            fit=FitSoFar(plan.start.fit.id, outcome.history, finished, outcome.output_sizes),
+            fit=FitSoFar(
+                plan.start.fit.id, outcome.history, finished, outcome.output_sizes, self.watch.agree()
+            ),
         )
         with self.stopwatch.span(timing.CHECKPOINTS):
             if (checkpoint := encode(position)) is not None:
@@ -239,6 +244,7 @@ def _fit(shard: Shard, plan: Plan, trainer: Trainer) -> Outcome:
         )
     if plan.file is None and not hasattr(trainer, "restore"):  # OLD PATH
         outcome.checkpoint = None
+    outcome.transformation = session.watch.finish()
     seconds[timing.START_UP] += arrival.latest.start_up
     seconds[timing.HAND_OFF] += arrival.latest.hand_off
     outcome.times, outcome.rows = dict(seconds), session.training.rows_taken

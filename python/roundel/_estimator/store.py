@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import fsspec
 import pyarrow as pa
+from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 if TYPE_CHECKING:
@@ -164,6 +165,8 @@ class FilesystemStore(Store):
     def read(self, path: PathLike) -> bytes:
         """Return the contents of a file."""
         fs, path = self.fs, self.get_localized_path(path)
+        while isinstance(fs, CachingFileSystem):  # its copy may be older than what another process wrote
+            fs = fs.fs
         try:
             return bytes(fs.cat_file(path))
         except FileNotFoundError:

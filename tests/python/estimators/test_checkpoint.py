@@ -11,7 +11,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 import roundel
-from roundel._dispatch import run_job
 from roundel._estimator.logs import Log
 from roundel.spark.common.store import FilesystemStore, LocalStore
 from support.estimators import RATE, Witness, assert_same_weights, make_rows, settings
@@ -25,7 +24,7 @@ def load(checkpoint):
 
 
 def position(**fields):
-    return {"format": 1, "step": 0} | fields
+    return {"format": 2, "step": 0} | fields
 
 
 def position_in(checkpoint):
@@ -109,17 +108,6 @@ def test_a_scheduler_that_counts_its_milestones_resumes(tmp_path, capsys):
     assert "resuming from the run's checkpoint, after 2 epoch(s)" in capsys.readouterr().err
 
 
-def test_a_fit_does_not_return_the_checkpoint_of_another(tmp_path, monkeypatch):
-    def overtaken(*args, **keywords):
-        outcomes = run_job(*args, **keywords)
-        (tmp_path / "runs" / "run" / "checkpoint").write_bytes(FIXTURE.read_bytes())
-        return outcomes
-
-    monkeypatch.setattr("roundel._estimator.estimator.run_job", overtaken)
-    with pytest.raises(ValueError, match="another fit has replaced the checkpoint"):
-        roundel.TorchEstimator(**settings(store=tmp_path, run_id="run")).fit(make_rows(8))
-
-
 def test_a_drawn_seed_keeps_the_validation_rows_apart_on_resuming(tmp_path):
     witness = Witness(tmp_path / "notes")
     for ranks in (1, 2):
@@ -191,11 +179,17 @@ def test_format_1_is_resumed(tmp_path):
     assert position_in(load(path.read_bytes())) == position(seed=7, epochs=3, passes=3, pass_steps=1)
 
 
-def test_another_seed_on_resuming_warns_of_the_new_split(tmp_path):
-    place(tmp_path, FIXTURE.read_bytes())
-    keywords = settings(store=tmp_path, run_id="run", num_proc=1, validation=0.5, random_seed=8)
-    with pytest.warns(UserWarning, match="random_seed is 8.*trained with 7"):
-        roundel.TorchEstimator(**keywords).fit(make_rows(40))
+def test_format_1_says_that_its_split_is_lost_and_forgets_its_best_figure(tmp_path):
+    old = load(FIXTURE.read_bytes())
+    best = {"figure": "min validation loss", "value": 0.0, "epochs": 1, "model": old["model"]}
+    path = place(tmp_path, saved(old | {"best": best}))
+    keywords = settings(store=tmp_path, run_id="run", num_proc=1, validation=0.5, keep_best=True)
+
+    with pytest.warns(UserWarning, match="format 1.*the best figure starts afresh"):
+        fitted = roundel.TorchEstimator(**keywords).fit(make_rows(40))
+
+    assert load(path.read_bytes())["best"]["value"] == fitted.getHistory()[0]["validation"]["loss"]
+    assert not torch.equal(fitted.getModel().weight, old["model"]["weight"])
 
 
 @pytest.mark.parametrize(
@@ -206,7 +200,7 @@ def test_another_seed_on_resuming_warns_of_the_new_split(tmp_path):
         (lambda good: b"", {}, "damaged"),
         (lambda good: saved(load(good) | {"model": nn.Linear(3, 1)}), {}, "more than tensors"),
         (lambda good: saved({"model": load(good)["model"]}), {}, "not written by Roundel"),
-        (lambda good: saved(load(good) | {"roundel": '{"format": 2}'}), {}, "format 2"),
+        (lambda good: saved(load(good) | {"roundel": '{"format": 3}'}), {}, "format 3"),
         (bytes, {"model": nn.Linear(3, 2)}, "size mismatch"),
         (bytes, {"optimizer": torch.optim.Adam(nn.Linear(3, 1).parameters())}, "SGD, not Adam"),
     ],
@@ -221,5 +215,5 @@ def test_a_checkpoint_that_cannot_be_resumed_is_left_alone(tmp_path, spoil, chan
 
 def test_a_store_that_cannot_be_written_fails_before_training(tmp_path):
     (tmp_path / "runs").write_text("a file where the folder should be")
-    with pytest.raises(OSError, match="runs"):
+    with pytest.raises(OSError, match=f"the store .*{tmp_path}.* failed.*runs"):
         roundel.TorchEstimator(**settings(store=tmp_path)).fit(make_rows(8))

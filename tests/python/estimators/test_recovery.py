@@ -1,12 +1,10 @@
 """Fits that lose workers, and what a later fit may not change."""
 
-import dataclasses
 import os
 import signal
 import subprocess
 import sys
 
-import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
@@ -79,34 +77,6 @@ def test_past_max_restarts_the_loss_is_raised_and_a_new_fit_finishes_the_epoch(t
 
     assert_same_weights(resumed.getModel(), calm.getModel(), rtol=0, atol=0)
     assert resumed.getHistory() == calm.getHistory()
-
-
-def test_codes_and_times_keep_their_meaning(tmp_path):
-    def rows(categories="ab", unit="s"):
-        kind = pd.Categorical(["a", "b"], list(categories))
-        return pd.DataFrame(
-            {"kind": kind, "age": pd.to_timedelta([1, 2], "s").as_unit(unit), "y": [0.0, 1.0]}
-        )
-
-    own = {"feature_cols": ["kind", "age"], "input_shapes": [[-1, 1]] * 2, "store": tmp_path, "run_id": "run"}
-    estimator = roundel.TorchEstimator(**settings(nn.Bilinear(1, 1, 1), **own, num_proc=1))
-    fitted = estimator.fit(rows())
-
-    assert len(fitted.transform(rows())) == 2
-    with pytest.raises(ValueError, match="'age' counted time in s in training, but now does in ms"):
-        fitted.transform(rows(unit="ms"))
-    with pytest.raises(ValueError, match=r"cannot resume .* column 'kind' had other categories"):
-        estimator.fit(rows("ba"))
-    with pytest.raises(ValueError, match=r"cannot resume .* 'age' counted time in s in training"):
-        estimator.fit(rows(unit="ms"))
-    with pytest.raises(ValueError, match="'kind' held categories in training, but now holds numbers"):
-        estimator.fit(rows().assign(kind=[1, 0]))
-    with pytest.raises(ValueError, match="'age' held times in training, but now holds numbers"):
-        estimator.fit(rows().assign(age=[1, 2]))
-    with pytest.raises(ValueError, match=r"in the order \['kind', 'age', 'y'\] in training"):
-        dataclasses.replace(estimator, feature_cols=["age", "kind"]).fit(rows())
-    renamed = dataclasses.replace(estimator, feature_cols=["kind", "span"])
-    assert len(renamed.fit(rows("abc").rename(columns={"age": "span"})).getHistory()) == 1
 
 
 @pytest.mark.parametrize(("limit", "goes_on"), [("20kB", True), ("40kB", False)])

@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import fsspec.implementations.arrow
 import pyarrow.fs
@@ -98,6 +99,62 @@ def test_other_paths_are_not_dbfs(path):
 def test_dbfs_is_not_assumed_outside_databricks(monkeypatch):
     monkeypatch.delenv("DATABRICKS_RUNTIME_VERSION", raising=False)
     assert type(Store.create("/dbfs/x")) is FilesystemStore
+
+
+@pytest.mark.parametrize("make", [Store.create, LocalStore, FilesystemStore])
+def test_a_url_does_not_become_a_local_folder(make, monkeypatch):
+    monkeypatch.delenv("DATABRICKS_RUNTIME_VERSION", raising=False)
+    with pytest.raises(ValueError, match="DBFS, which only Databricks has"):
+        make("dbfs:/x")
+    with pytest.raises(ValueError, match="write s3://"):
+        make(Path("s3://bucket/x"))
+    monkeypatch.setenv("DATABRICKS_RUNTIME_VERSION", "15.4")
+    assert make("dbfs:/x").prefix_path == "file:///dbfs/x"
+
+
+def test_dbfs_is_not_written_where_it_is_not_mounted(monkeypatch):
+    monkeypatch.setattr(os.path, "isdir", lambda path: False)
+    monkeypatch.setattr(os, "makedirs", lambda *args, **keywords: pytest.fail("it made a folder"))
+    with pytest.raises(OSError, match="DBFS is not mounted"):
+        DBFSLocalStore("dbfs:/x").write_text("dbfs:/x/file", "text")
+
+
+def test_a_password_stays_out_of_messages(monkeypatch):
+    monkeypatch.setattr(FilesystemStore, "get_full_path", lambda self, path: path)
+    assert repr(FilesystemStore("ftp://me:secret@host/x")) == "FilesystemStore('ftp://me:***@host/x')"
+
+
+@pytest.mark.parametrize("refusal", ["silent", "loud"])
+def test_a_file_is_replaced_where_a_rename_does_not_overwrite(tmp_path, refusal):
+    """Whichever step its writer dies at, a reader gets the old contents or the new."""
+    seen = []
+
+    class Stubborn(fsspec.implementations.arrow.ArrowFSWrapper):
+        protocol, cachable = "stubborn", False
+
+        def __init__(self, **options):
+            super().__init__(pyarrow.fs.LocalFileSystem())
+
+        def mv(self, source, target):
+            if not self.exists(target):
+                os.rename(source, target)
+                seen.append(store.read(path))
+            elif refusal == "loud":
+                raise FileExistsError(target)
+
+    fsspec.register_implementation("stubborn", Stubborn, clobber=True)
+    store, path = FilesystemStore(f"stubborn://{tmp_path}"), f"{tmp_path}/file"
+    for text in "abc":
+        store.write_text(path, text)
+    assert seen == [b"a", b"a", b"b", b"b", b"c"]
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"file": "c"}
+
+
+def test_a_cache_does_not_hide_a_newer_file(tmp_path):
+    store, path = FilesystemStore(f"simplecache::file://{tmp_path}"), tmp_path / "file"
+    for text in "ab":
+        path.write_text(text)
+        assert store.read(path) == text.encode()
 
 
 def test_a_remote_store_copies_a_folder_into_the_run(tmp_path):
