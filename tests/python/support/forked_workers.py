@@ -1,35 +1,43 @@
-"""Local workers that start at once: each is forked from a process that has already imported a framework.
+"""Python processes that start at once: each is forked from a server that has already imported a framework.
 
-The engine is the real one. Only its command changes, to a small client that lives as long as the forked
-worker does.
+`python()` is a program to use in the place of `sys.executable`, and `use` gives it to the local engine. The
+process that is started is a small client, which passes on its files, variables, namespaces and signals, and
+ends as the fork does. In the fork, `sys.executable` is that program too.
+
+Use `sys.executable` itself to test what happens on import or at exit, and who is whose child.
 """
 
 import atexit
 import contextlib
 import functools
-import importlib
-import json
 import os
-import signal
-import socket
+import shlex
 import subprocess
 import sys
 import tempfile
-import threading
-import traceback
-from importlib.machinery import PathFinder
+from pathlib import Path
 
-TORCH = ("roundel._estimator.torch.estimator", "torch._dynamo", "pandas")
+TORCH = ("roundel._estimator.torch.estimator", "roundel._engine.worker", "torch._dynamo", "pandas")
 LIGHTNING = (*TORCH, "lightning", "roundel._estimator.lightning.estimator")
+SPARK = (*TORCH, "pyspark.worker", "pyspark.ml", "pyspark.sql.pandas.serializers", "roundel.spark._worker")
+RAY = (*TORCH, "ray.data", "roundel.ray")
 
+_HERE = Path(__file__).parent
 _running = contextlib.ExitStack()
+atexit.register(_running.close)
+
+
+def python(modules=TORCH, absent=""):
+    """Return the path of a Python that has imported `modules`, and cannot import `absent`."""
+    return _start(tuple(modules), absent)
 
 
 def use(monkeypatch, modules=TORCH, absent=""):
     """Give this test's local jobs workers that have imported `modules`, and cannot import `absent`."""
+    from roundel._engine.processes import python_command
 
-    def command(python, module):
-        return [sys.executable, "-I", "-S", __file__, "client", _start(modules, absent)]
+    def command(_, module):
+        return python_command(python(modules, absent), module)
 
     monkeypatch.setattr("roundel._engine.local.python_command", command)
 
@@ -42,90 +50,24 @@ def hide(module, folder):
 
 @functools.cache
 def _start(modules, absent):
-    folder = _running.enter_context(tempfile.TemporaryDirectory())
+    folder = Path(_running.enter_context(tempfile.TemporaryDirectory()))
+    (folder / "absent").mkdir()
     if absent:
-        hide(absent, folder)
-    address = os.path.join(folder, "socket")
-    with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(address)
-        listener.listen()
-        command = [sys.executable, "-P", __file__, "server", str(listener.fileno()), *modules]
-        server = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()])
-    _running.enter_context(server)  # closing its input ends it
-    atexit.register(_running.close)
-    return address
+        hide(absent, folder / "absent")
+    client = shlex.join([sys.executable, "-I", "-S", str(_HERE / "warm_client.py"), str(folder)])
+    (program := folder / "python").write_text(f'#!/bin/sh\nexec {client} "$@"\n')
+    program.chmod(0o700)
 
-
-def _client(address):
-    with socket.socket(socket.AF_UNIX) as server:
-        server.connect(address)
-        socket.send_fds(server, [b"f"], [1, 2])
-        server.sendall(json.dumps([dict(os.environ), os.getcwd()]).encode() + b"\n")
-        if status := server.recv(1):
-            os._exit(status[0])
-    os.kill(os.getpid(), signal.SIGKILL)  # as the worker was
-
-
-def _exit_at_end_of(read):
-    def wait():
-        read(1)
-        os._exit(1)
-
-    threading.Thread(target=wait, daemon=True).start()
-
-
-class _Blocker:
-    """A worker takes the driver's `sys.path`, which lacks the folder that hides a module."""
-
-    def __init__(self, folder):
-        self._folder = folder
-
-    def find_spec(self, name, path=None, target=None):
-        return PathFinder.find_spec(name, [self._folder]) if path is None else None
-
-
-def _serve(listener, modules):
-    sys.meta_path.insert(0, _Blocker(os.path.dirname(listener.getsockname())))
-    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    for module in modules:
-        importlib.import_module(module)
-    from roundel._engine import worker
-
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    _exit_at_end_of(lambda count: os.read(0, count))
-    while True:
-        with listener.accept()[0] as client:
-            if os.fork() == 0:
-                listener.close()
-                _work(client, worker.main)
-
-
-def _work(client, main):
-    status = 1
-    try:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for stream, fd in enumerate(socket.recv_fds(client, 1, 2)[1], 1):
-            os.dup2(fd, stream)
-        env, folder = json.loads(client.makefile().readline())
-        os.environ.clear()
-        os.environ.update(env)
-        os.chdir(folder)
-        for name in ("numpy.random", "torch"):  # fresh processes would each draw their own numbers
-            if name in sys.modules:
-                sys.modules[name].seed()
-        _exit_at_end_of(client.recv)
-        main()
-        status = 0
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        with contextlib.suppress(OSError):
-            client.send(bytes([status]))
-        os._exit(status)
-
-
-if __name__ == "__main__":
-    if sys.argv[1] == "client":
-        _client(sys.argv[2])
-    else:
-        _serve(socket.socket(fileno=int(sys.argv[2])), sys.argv[3:])
+    # The other servers are forks of torch's, so that it is imported once.
+    parent = sys.executable if absent == "torch" or (modules, absent) == (TORCH, "") else python()
+    server = subprocess.Popen(
+        [parent, "-P", _HERE / "warm_server.py", folder, *modules],
+        env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
+    _running.callback(server.wait)
+    _running.callback(server.terminate)
+    assert b"ready\n" in server.stdout, f"{modules} could not be imported"
+    return str(program)

@@ -35,7 +35,7 @@ def confine():
 
     Call it before any thread starts, which importing NumPy does: a thread stays where it was.
     """
-    if _is_confined():  # by a parent, as Ray's workers are
+    if is_confined():  # by a parent, as Ray's workers are
         return
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported before it had been confined to loopback")
@@ -44,7 +44,11 @@ def confine():
     if interfaces_up() != ["lo"]:
         _enter_namespace()
     assert interfaces_up() == ["lo"]
+    make_home()
 
+
+def make_home():
+    """Give this process and its children a new folder for Ray's files."""
     home = tempfile.mkdtemp(prefix="home")  # a short name, since Ray keeps its sockets here
     owner = os.getpid()
     atexit.register(lambda: os.getpid() == owner and shutil.rmtree(home, ignore_errors=True))
@@ -58,7 +62,7 @@ def interfaces_up():
         return [name for _, name in socket.if_nameindex() if _flags(probe, name) & _IFF_UP]
 
 
-def _is_confined():
+def is_confined():
     has_settings = RAY_SETTINGS.items() <= os.environ.items()
     return has_settings and (Path.home() / "ray_bootstrap_config.yaml").exists() and interfaces_up() == ["lo"]
 

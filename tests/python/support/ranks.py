@@ -23,6 +23,8 @@ from pathlib import Path
 import cloudpickle
 import pytest
 
+from support import forked_workers
+
 
 class Died:
     """The result of a rank that ended without one."""
@@ -32,9 +34,8 @@ class Died:
 def _zygote(preload):
     mine, theirs = socket.socketpair()
     script = Path(__file__).with_name("zygote.py")
-    process = subprocess.Popen(
-        [sys.executable, "-P", script, str(theirs.fileno()), *preload], pass_fds=[theirs.fileno()]
-    )
+    command = [forked_workers.python(), "-P", script, str(theirs.fileno()), *preload]
+    process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
     theirs.close()
     atexit.register(process.wait)
     atexit.register(mine.close)

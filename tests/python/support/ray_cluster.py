@@ -7,14 +7,16 @@ A process can be the driver of one cluster, so the fixtures share one and replac
 another kind. Tests that take `own_ray` run last, which makes that happen seldom.
 """
 
+import functools
 import os
+import shlex
 import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from support import loopback
+from support import forked_workers, loopback
 
 CPUS = 3
 GPUS = 2  # only Ray's bookkeeping: no test uses a device
@@ -49,6 +51,20 @@ except (OSError, RuntimeError) as error:
     sys.meta_path.insert(0, _NoRay(error))
 
 
+@functools.cache
+def _python_of_nodes():
+    """Workers start warm. A node's own processes do not, since they must be its children."""
+    warm = forked_workers.python(forked_workers.RAY)
+    (program := Path(warm).with_name("node")).write_text(
+        f"""#!/bin/sh
+        case $1 in */default_worker.py) exec {shlex.quote(warm)} "$@" ;; esac
+        exec {shlex.quote(sys.executable)} "$@"
+        """
+    )
+    program.chmod(0o700)
+    return str(program)
+
+
 class Clusters:
     """Keeps the one running cluster, to which this process is connected."""
 
@@ -71,7 +87,8 @@ class Clusters:
 
     def add_node(self, cpus, gpus=0, env=None, **options):
         """Return a further node, which the caller must give to the cluster's `remove_node`."""
-        with mock.patch.dict(os.environ, _ENVIRONMENT | (env or {})):
+        python = _python_of_nodes()
+        with mock.patch.dict(os.environ, _ENVIRONMENT | (env or {})), mock.patch("sys.executable", python):
             return self._cluster.add_node(
                 num_cpus=cpus, num_gpus=gpus, object_store_memory=_STORE_BYTES, **options
             )

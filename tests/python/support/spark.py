@@ -5,23 +5,20 @@ another kind. Tests that take other kinds run last, kind by kind, which makes th
 """
 
 import os
+import sys
 import tempfile
 
 import pytest
 
-from support import connect
+from support import connect, forked_workers
 
 LOCAL = "local[3]"
 CLUSTER = "local-cluster[2,1,1024]"
 
-# Test jobs are tiny: the optimising compiler and parallel collectors would cost more than they save.
-_JVM_OPTIONS = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 _SETTINGS = {
     "spark.ui.enabled": "false",
     "spark.ui.showConsoleProgress": "false",
     "spark.driver.host": "127.0.0.1",
-    "spark.driver.extraJavaOptions": _JVM_OPTIONS,
-    "spark.executor.extraJavaOptions": _JVM_OPTIONS,
     "spark.sql.shuffle.partitions": "4",
 }
 
@@ -39,7 +36,11 @@ class Sessions:
         """Return a session on `master` with these extra settings, starting it if need be."""
         if self._kind != (master, settings, remote):
             self.stop()
-            self._session = (self._connect if remote else self._start)(master, settings or {})
+            os.environ["PYSPARK_PYTHON"] = forked_workers.python(forked_workers.SPARK)
+            try:
+                self._session = (self._connect if remote else self._start)(master, settings or {})
+            finally:
+                os.environ["PYSPARK_PYTHON"] = sys.executable
             self._kind = (master, settings, remote)
         return self._session
 

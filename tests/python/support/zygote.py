@@ -1,6 +1,7 @@
 """The process that `support.ranks` forks its ranks from."""
 
 import ctypes
+import gc
 import importlib
 import os
 import signal
@@ -9,12 +10,10 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 
-os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 sys.path.insert(0, os.path.dirname(os.path.dirname(__file__)))
 
 import cloudpickle
 import pytest  # noqa: F401
-import torch._dynamo  # noqa: F401 - the first optimizer would import it, which takes seconds
 
 import roundel.torch  # noqa: F401
 from roundel._runtime import state
@@ -80,4 +79,5 @@ def serve(requests):
 
 for module in sys.argv[2:]:
     importlib.import_module(module)
+gc.freeze()
 serve(socket.socket(fileno=int(sys.argv[1])))
