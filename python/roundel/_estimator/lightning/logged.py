@@ -4,13 +4,14 @@ Lightning's `sync_dist` reduces a value whenever someone reads it, so a read on 
 are settled at fixed points of the loops, and reading is always local.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from roundel._estimator.lightning import stateful_metrics
+from roundel._estimator import stateful_metrics
 from roundel._estimator.lightning.packages import Mixin, derive, find
 from roundel._runtime.objects import allgather_object
 
@@ -27,16 +28,16 @@ class GlobalResults(Mixin):
         self.epoch_rows = 0
         self._rows = 1
         self._steps: dict[str, _Part] = {}  # what was logged since the steps were last settled
-        self._undo_stand_in: Callable[[], None] | None = None
+        self._stand_in = contextlib.ExitStack()
 
     def begin_batch(self, rows: int, module: torch.nn.Module) -> None:
         self._rows = rows
         self.epoch_rows += rows
-        self._undo_stand_in = None if rows else stateful_metrics.snapshot(module)
+        if not rows:
+            self._stand_in.enter_context(stateful_metrics.uncounted())
 
     def end_batch(self) -> None:
-        if self._undo_stand_in:
-            self._undo_stand_in()
+        self._stand_in.close()
 
     def log(self, *args: Any, **options: Any) -> None:
         for name in ("sync_dist", "sync_dist_fn", "sync_dist_group", "rank_zero_only"):

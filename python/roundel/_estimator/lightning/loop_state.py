@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from roundel._estimator.lightning import checkpoint, hooks, stateful_metrics
+from roundel._estimator import stateful_metrics
+from roundel._estimator.lightning import checkpoint, hooks
 from roundel._estimator.torch import ranks, state
 
 _OPTIONS = (

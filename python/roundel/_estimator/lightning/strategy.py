@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from roundel._estimator.lightning import hooks, legacy, logged, stateful_metrics
+from roundel._estimator import stateful_metrics
+from roundel._estimator.lightning import hooks, legacy, logged
 from roundel._estimator.lightning.environment import RoundelEnvironment
 from roundel._estimator.lightning.feeds import Share, feed_from
 from roundel._estimator.lightning.packages import Mixin, derive, find
@@ -81,7 +82,7 @@ class RoundelStrategy(Mixin):
         hooks.surround_callbacks(trainer, self._package)
         super().setup(trainer)
         module = self.lightning_module
-        self._cleanup.enter_context(stateful_metrics.gathering(module))
+        stateful_metrics.gather_until_shutdown()
         weights = module.state_dict().items()
         broadcast_parameters({name: each for name, each in weights if isinstance(each, Tensor)}, root_rank=0)
         call = Call(Kind.ALLREDUCE, (), "lightning.gradients", global_process_set, in_place=True, op=Average)
