@@ -10,6 +10,8 @@
 #include "bindings/areas.h"
 #include "bindings/data_batches.h"
 #include "bindings/gil.h"
+#include "data/identity/hash.h"
+#include "data/identity/tally.h"
 #include "data/pack.h"
 #include "data/plan.h"
 #include "data/profile.h"
@@ -60,6 +62,8 @@ nb::dict profile(nb::handle array) {
   fields["hardest"] = found.hardest;
   fields["magnitude"] = found.magnitude;
   fields["fraction"] = found.fraction;
+  fields["infinite"] = found.infinite;
+  fields["nan"] = found.nan;
   return fields;
 }
 
@@ -152,10 +156,48 @@ void bind_plans(nb::module_& module) {
       "total"_a, "wanted"_a, "seed"_a, "first"_a, "chosen"_a.noconvert());
 }
 
+/// Rows of three words, as in data::Copy.
+using Copies = nb::ndarray<std::uint64_t, nb::shape<-1, 3>, nb::c_contig, nb::device::cpu>;
+template <typename T>
+using Flat = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+std::span<data::Copy> span_of(const Copies& copies) {
+  return {reinterpret_cast<data::Copy*>(copies.data()), copies.shape(0)};
+}
+
+std::pair<std::uint64_t, std::uint64_t> hash_rows(const nb::list& arrays, const std::vector<Counts>& tensors,
+                                                  const Copies& rows) {
+  std::vector<Exported> exported;
+  std::vector<data::HashedColumn> columns;
+  for (const nb::handle array : arrays)
+    columns.push_back({exported.emplace_back(array).column(), tensors.at(columns.size())});
+  const GilRelease released;
+  const data::Hash sum = data::hash_rows(columns, span_of(rows));
+  return {sum.low, sum.high};
+}
+
+void bind_identity(nb::module_& module) {
+  module.def("hash_rows", &hash_rows, "arrays"_a, "tensors"_a, "rows"_a.noconvert());
+  module.def(
+      "draw_lots",
+      [](const Copies& copies, std::uint64_t seed, const Flat<std::uint64_t>& lots) {
+        data::draw_lots(span_of(copies), seed, {lots.data(), lots.size()});
+      },
+      "copies"_a.noconvert(), "seed"_a, "lots"_a.noconvert());
+  nb::enum_<data::By>(module, "By").value("HIGH", data::By::kHigh).value("LOW", data::By::kLow);
+  module.def(
+      "tally",
+      [](const Copies& rows, std::uint32_t parts, data::By by, const Copies& totals,
+         const Flat<std::uint32_t>& places) {
+        return data::tally(span_of(rows), parts, by, span_of(totals), {places.data(), places.size()});
+      },
+      "rows"_a.noconvert(), "parts"_a, "by"_a, "totals"_a.noconvert(), "places"_a.noconvert());
+}
+
 }  // namespace
 
 void bind_data(nb::module_& module) {
-  module.doc() = "Packed rows, plans and batches.";
+  module.doc() = "Packed rows, their identities, plans and batches.";
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {
       std::rethrow_exception(thrown);
@@ -165,6 +207,7 @@ void bind_data(nb::module_& module) {
   });
   bind_rows(module);
   bind_plans(module);
+  bind_identity(module);
   bind_batches(module);
 }
 

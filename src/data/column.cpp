@@ -71,10 +71,22 @@ DType dtype_of(std::string_view format) {
   refuse("Arrow's format '", format, "' cannot be read");
 }
 
+/// Of a format that dtype_of() has taken.
+std::int64_t tick_of(std::string_view format) {
+  if (!format.starts_with('t')) return 0;
+  const std::string_view unit = format.substr(2, 1);
+  if (unit == "n") return 1;
+  if (unit == "u") return 1'000;
+  if (unit == "m") return 1'000'000;
+  if (unit == "s") return 1'000'000'000;
+  if (format == "tdD") return 86'400'000'000'000;
+  refuse("Arrow's format '", format, "' has no unit of time");
+}
+
 Values import_values(const Node& node) {
   const DType dtype = dtype_of(node.format());
   node.expect(2, 0);
-  return {dtype, node.buffer(1), node.offset(), node.validity()};
+  return {dtype, node.buffer(1), node.offset(), node.validity(), tick_of(node.format())};
 }
 
 Values import_values(const Node& node, DType wanted) {
@@ -129,6 +141,7 @@ void import_nested(const Node& node, Column& column) {
     node.expect(3, 0);
     const Level level = column.levels.emplace_back(import_offsets(node, format == "U" || format == "Z"));
     column.values.data = Node{node.schema, node.array, items_of(level, node.used)}.buffer(2);
+    column.holds_strings = true;
   } else {
     column.values = import_values(node);
   }

@@ -48,6 +48,7 @@ struct Values {
   const void* data = nullptr;
   std::int64_t offset = 0;
   Validity validity;
+  std::int64_t tick = 0;  // For times and durations, the nanoseconds in their unit.
 };
 
 /// One level of lists, each of which is a range of the next level.
@@ -90,6 +91,7 @@ struct Column {
   std::vector<Level> levels;  // Outermost first.
   Values values;
   std::optional<Vectors> vectors;
+  bool holds_strings = false;
 
   /// The length of the vector in a row that is not null.
   std::int64_t vector_size(std::int64_t row) const {

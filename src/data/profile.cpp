@@ -56,10 +56,23 @@ class FloatScan {
   void add(const void* data, Range range) {
     // The bits of non-negative floats order as the floats do, and comparisons of integers vectorise.
     constexpr auto kInfinity = std::bit_cast<Bits>(std::numeric_limits<Value>::infinity());
+    const auto bits_at = [&](std::int64_t i) {
+      return std::bit_cast<Bits>(read_value<T>(data, i)) & std::numeric_limits<Bits>::max();
+    };
     Bits largest = largest_;
-    for (std::int64_t i = range.begin; i < range.end; ++i) {
-      const Bits bits = std::bit_cast<Bits>(read_value<T>(data, i)) & std::numeric_limits<Bits>::max();
-      largest = std::max(largest, bits & -static_cast<Bits>(bits < kInfinity));
+    for (std::int64_t i = range.begin; i < range.end; ++i) largest = std::max(largest, bits_at(i));
+    if (largest >= kInfinity) {  // Rare, so it takes a second look.
+      largest = largest_;
+      Bits infinite = 0;
+      Bits nan = 0;
+      for (std::int64_t i = range.begin; i < range.end; ++i) {
+        const Bits bits = bits_at(i);
+        largest = std::max(largest, bits & -static_cast<Bits>(bits < kInfinity));
+        infinite |= static_cast<Bits>(bits == kInfinity);
+        nan |= static_cast<Bits>(bits > kInfinity);
+      }
+      infinite_ = infinite_ || infinite != 0;
+      nan_ = nan_ || nan != 0;
     }
     largest_ = largest;
     for (std::int64_t i = range.begin; i < range.end && !fraction_; ++i) {
@@ -76,6 +89,8 @@ class FloatScan {
   void report(Profile& profile) const {
     profile.magnitude = std::bit_cast<Value>(largest_);
     profile.fraction = fraction_;
+    profile.infinite = infinite_;
+    profile.nan = nan_;
     if (fraction_) return;
     profile.lowest = low_;
     profile.highest = high_;
@@ -89,6 +104,8 @@ class FloatScan {
   double low_ = 0;
   double high_ = 0;
   std::optional<double> fraction_;
+  bool infinite_ = false;
+  bool nan_ = false;
 };
 
 void widen(Profile::Extent& extent, std::int64_t length) {

@@ -28,6 +28,8 @@ struct Profile {
   Scalar hardest = std::int64_t{0};  // The integer that takes the most significant bits, if any takes over 8.
   double magnitude = 0;              // The largest absolute value among finite floats.
   std::optional<double> fraction;    // A float that is not a whole number.
+  bool infinite = false;             // Whether a float is.
+  bool nan = false;
 };
 
 Profile profile_of(const Column& column);

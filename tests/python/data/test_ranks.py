@@ -11,7 +11,7 @@ import pytest
 
 import roundel
 from roundel import Shard
-from roundel._data.shard import split_shard
+from roundel._data.split import split_shard
 from support.shards import error_of, flat, ids_by_batch, ids_of, numbered, on_ranks
 
 # Each case has the sizes of every rank's chunks.
