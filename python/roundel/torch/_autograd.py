@@ -9,6 +9,7 @@ from roundel._runtime import session
 from roundel._runtime.calls import Call, Kind, Outcome, adapter_of, run
 from roundel._runtime.ops import Average, Max, Min, Product, Sum
 from roundel._runtime.process_sets import native_of
+from roundel.torch._compiling import uncompiled
 
 Tensors = Sequence[torch.Tensor]
 
@@ -30,6 +31,7 @@ class _Collective(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         # Whole numbers in a group have no gradient.
         wanted = [i for i, grad in enumerate(grads) if grad is not None and _is_continuous(grad)]

@@ -3,12 +3,16 @@
 import functools
 import weakref
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from roundel.torch import _overlap
+from roundel.torch._compiling import uncompiled
 from roundel.torch._reducer import Parameters, Reducer
+
+Groups = list[dict[str, Any]]  # an optimizer's `param_groups`
 
 
 class Gradients:
@@ -23,70 +27,92 @@ class Gradients:
         self.passes_per_step = passes_per_step
         self._names = names
         self._groups = groups
+        self._listed: list[int] = []  # the ids of the optimizer's parameters, as they last were
         self._params: list[torch.Tensor] = []
         self._frozen: list[torch.Tensor] = []
-        self._passes: list[int] = []
+        # By place in `_params`: the passes since the last step, and the gradient and version that they left.
+        self._passes: dict[int, tuple[int, object, int]] = {}
         self._overlap: _overlap.Overlap | None = None
         self._hooks: list[RemovableHandle] = []
         weakref.finalize(self, _remove, self._hooks).atexit = False
 
-    def add(self, params: Parameters) -> None:
-        """Take on parameters. Frozen ones wait until they need gradients."""
-        self._frozen += params
-
-    def adopt_trainable(self) -> None:
-        trainable = [param for param in self._frozen if param.requires_grad]
-        self._frozen = [param for param in self._frozen if not param.requires_grad]
-        me = weakref.ref(self)  # the model must not keep an optimizer alive that the program has dropped
-        for param in trainable:
-            hook = functools.partial(_count_pass, me, len(self._params))
-            self._hooks.append(param.register_post_accumulate_grad_hook(hook))
-            self._params.append(param)
-            self._passes.append(0)
+    def follow(self, param_groups: Groups, at_step: bool = False) -> None:
+        """Take on the optimizer's parameters as they now are. Frozen ones wait until they are trained."""
         if self._overlap is not None:
             self._overlap.abandon()
+        listed = [param for group in param_groups for param in group["params"]]
+        before, params = set(self._params), dict.fromkeys(listed)
+        self._listed = list(map(id, listed))
+        self._params = [
+            param
+            for param in params
+            if param in before or param.requires_grad or (at_step and param.grad is not None)
+        ]
+        trained = set(self._params)
+        self._frozen = [param for param in params if param not in trained]
+        self._passes.clear()
+        _remove(self._hooks)
+        me = weakref.ref(self)  # the model must not keep an optimizer alive that the program has dropped
+        for position, param in enumerate(self._params):
+            needed = param.requires_grad  # torch puts no hook on a frozen tensor, but lets it keep one
+            hook = functools.partial(_count_pass, me, position)
+            self._hooks.append(param.requires_grad_().register_post_accumulate_grad_hook(hook))
+            param.requires_grad_(needed)
+        self._overlap = None
         if _overlap.worthwhile(self._params, self.reducer.call.process_set.ranks):
             self._overlap = _overlap.Overlap(self.reducer, _overlap.plan_buckets(self._params, self._groups))
 
-    def reduce(self, edited: bool = False) -> None:
-        """`edited` says that the gradients have changed since backward, whatever they show."""
-        if self._frozen and any(param.requires_grad for param in self._frozen):
-            self.adopt_trainable()
-        self.forget_passes()
-        if self._overlap is not None:
-            self._overlap.reduce(edited)
-        elif self._params:
+    @uncompiled
+    def reduce(self, param_groups: Groups) -> None:
+        """Programs change the groups by many routes, so they are compared at every step."""
+        if self._listed != [id(param) for group in param_groups for param in group["params"]] or (
+            self._frozen and any(param.requires_grad or param.grad is not None for param in self._frozen)
+        ):
+            self.follow(param_groups, at_step=True)
+        if self._overlap is None:
+            self._passes.clear()
             self.reducer.reduce(self._params)
+        else:
+            self.forget_passes()
+            self._overlap.reduce()
 
     def saw_backward(self) -> bool:
-        return any(self._passes)
+        return bool(self._passes)
 
+    @uncompiled
     def forget_passes(self) -> None:
-        self._passes = [0] * len(self._passes)
+        self._passes.clear()
         if self._overlap is not None:
             self._overlap.reset()
 
-    def _complete(self, position: int, param: torch.Tensor) -> None:
-        if self._passes[position] > self.passes_per_step:
-            # A gradient that nothing was added to was cleared by other means, such as model.zero_grad().
-            if param.grad is not None and param.grad._version != 0:
-                raise AssertionError(
-                    f"the gradient of {self._names.get(param, 'a parameter')} was computed more than "
-                    f"backward_passes_per_step={self.passes_per_step} times before step(); raise that "
-                    "setting to accumulate gradients, or call the optimizer's zero_grad()"
-                )
-            self._passes[position] = 1
-        elif self._overlap is not None:
-            self._overlap.note_ready(param)
+    def _refuse_pass(self, param: torch.Tensor) -> NoReturn:
+        raise AssertionError(
+            f"the gradient of {self._names.get(param, 'a parameter')} was computed more than "
+            f"backward_passes_per_step={self.passes_per_step} times before step(); raise that "
+            "setting to accumulate gradients, or call the optimizer's zero_grad()"
+        )
 
 
+@uncompiled
 def _count_pass(owner: "weakref.ref[Gradients]", position: int, param: torch.Tensor) -> None:
-    if gradients := owner():
-        gradients._passes[position] = passes = gradients._passes[position] + 1
-        if passes > gradients.passes_per_step or (gradients._overlap and passes == gradients.passes_per_step):
-            gradients._complete(position, param)
+    """A pass adds to the one before only if it made the next change to the very same tensor.
+
+    Otherwise the gradient was cleared between them, as by `model.zero_grad()`.
+    """
+    gradients, grad = owner(), param.grad
+    if gradients is None or grad is None:
+        return
+    passes, tensor, version = 1, weakref.ref(grad), grad._version  # an object has one plain weak reference
+    before = gradients._passes.get(position)
+    if before and before[1] is tensor and before[2] == version - 1:
+        passes += before[0]
+    gradients._passes[position] = passes, tensor, version
+    if passes > gradients.passes_per_step:
+        gradients._refuse_pass(param)
+    if gradients._overlap and passes == gradients.passes_per_step:
+        gradients._overlap.note_ready(param)
 
 
 def _remove(hooks: list[RemovableHandle]) -> None:
-    for hook in hooks:
-        hook.remove()
+    while hooks:
+        hooks.pop().remove()

@@ -6,7 +6,7 @@ reducing everything at the step.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -14,12 +14,14 @@ from roundel._errors import HorovodInternalError
 from roundel._runtime import session
 from roundel._runtime.calls import Call, Kind, Submitted, run
 from roundel._runtime.ops import Max
+from roundel.torch._compiling import uncompiled
 from roundel.torch._devices import by_device
-from roundel.torch._reducer import Parameters, Reducer, dense_gradient
+from roundel.torch._reducer import Parameters, Parcel, Reducer
 
 BUCKET_BYTES = 8 << 20
 # After a wrong guess, this many steps make none. A GAN's discriminator would otherwise guess wrong each time.
 _CAUTIOUS_STEPS = 16
+_RUN = 1021  # values in each sum of a fingerprint; a prime, so that no sum covers just whole rows
 
 
 def worthwhile(params: Parameters, ranks: Sequence[int]) -> bool:
@@ -54,11 +56,30 @@ def plan_buckets(params: Parameters, groups: int | Sequence[Parameters] | None) 
     return sorted(parts, key=lambda part: max(places[param] for param in part))
 
 
+class _Marks(NamedTuple):
+    """What tells whether a bucket's gradients have changed."""
+
+    grads: list[torch.Tensor | None]
+    versions: list[int]
+    fingerprint: torch.Tensor
+
+    @classmethod
+    def of(cls, bucket: Parameters) -> "_Marks":
+        grads = [param.grad for param in bucket]
+        dense = [grad for grad in grads if grad is not None and not grad.is_sparse]
+        return cls(grads, [grad._version for grad in dense], _fingerprint(dense))
+
+    def hold_for(self, bucket: Parameters) -> bool:
+        if any(param.grad is not grad for param, grad in zip(bucket, self.grads, strict=True)):
+            return False
+        now = _Marks.of(bucket)
+        return now.versions == self.versions and torch.equal(now.fingerprint, self.fingerprint)
+
+
 class _Guess(NamedTuple):
     submitted: Submitted
-    contexts: list[Any]  # for decompression
-    grads: list[torch.Tensor]  # empty for a bucket with a sparse gradient, which is never reduced early
-    marks: list[tuple[int, complex]]
+    parcel: Parcel | None  # none for a bucket with a sparse gradient, which is never reduced early
+    marks: _Marks | None  # none for one that started at the step
 
 
 class Overlap:
@@ -72,64 +93,58 @@ class Overlap:
         self.reset()
 
     def reset(self) -> None:
-        self._missing = [len(bucket) for bucket in self._buckets]
+        self._missing = [set(bucket) for bucket in self._buckets]
 
+    @uncompiled
     def note_ready(self, param: torch.Tensor) -> None:
         """Called from backward, when the parameter's gradient should be final."""
-        self._missing[self._bucket_of[param]] -= 1
+        self._missing[self._bucket_of[param]].discard(param)
         self._forget_before_join()
         while not self._cautious_steps and self._next_is_ready():
-            self._start_next()
+            self._start_next(early=True)
 
-    def reduce(self, edited: bool) -> None:
-        self._forget_before_join()
-        early = len(self._guesses)
-        while len(self._guesses) < len(self._buckets):
-            self._start_next()
+    def reduce(self) -> None:
+        self._start_rest()
         guesses, self._guesses = self._guesses, []
-        wrong = [
-            not guess.grads or (number < early and (edited or not self._holds(guess, self._buckets[number])))
-            for number, guess in enumerate(guesses)
+        stale = [
+            guess.marks is not None and not guess.marks.hold_for(bucket)
+            for guess, bucket in zip(guesses, self._buckets, strict=True)
         ]
-        misjudged = any(is_wrong and guess.grads for is_wrong, guess in zip(wrong, guesses, strict=True))
-        self._cautious_steps = _CAUTIOUS_STEPS if misjudged else max(self._cautious_steps - 1, 0)
+        wrong = [is_stale or guess.parcel is None for is_stale, guess in zip(stale, guesses, strict=True)]
+        self._cautious_steps = _CAUTIOUS_STEPS if any(stale) else max(self._cautious_steps - 1, 0)
         results = [_outputs(guess) for guess in guesses]
 
         call = self._reducer.call
         redo = torch.tensor(wrong, device="cpu")
         run(Call(Kind.ALLREDUCE, [redo], f"{call.name}.check", call.process_set, in_place=True, op=Max))
         for bucket, guess, outputs, again in zip(self._buckets, guesses, results, redo.tolist(), strict=True):
-            if again or outputs is None:
+            if again or outputs is None or guess.parcel is None:
                 self._reducer.reduce(bucket)
-                continue
-            for grad, output, context in zip(guess.grads, outputs, guess.contexts, strict=True):
-                grad.detach().copy_(self._reducer.compression.decompress(output, context))
+            else:
+                self._reducer.unpack(guess.parcel, outputs)
 
     def abandon(self) -> None:
         """Finish what was started, which every rank must, before the buckets are planned anew."""
-        self._forget_before_join()
-        while len(self._guesses) < len(self._buckets):
-            self._start_next()
+        self._start_rest()
         self._discard()
 
     def _next_is_ready(self) -> bool:
-        return len(self._guesses) < len(self._buckets) and self._missing[len(self._guesses)] <= 0
+        return len(self._guesses) < len(self._buckets) and not self._missing[len(self._guesses)]
 
-    def _start_next(self) -> None:
+    def _start_rest(self) -> None:
+        self._forget_before_join()
+        while len(self._guesses) < len(self._buckets):
+            self._start_next(early=False)
+
+    @torch.no_grad()
+    def _start_next(self, early: bool) -> None:
         reducer, number = self._reducer, len(self._guesses)
         bucket = self._buckets[number]
-        grads = [] if any(map(reducer.is_sparse, bucket)) else [dense_gradient(param) for param in bucket]
-        pairs = [reducer.compression.compress(grad.detach()) for grad in grads]
-        tensors = [tensor for tensor, _ in pairs] or [torch.empty(0, device="cpu")]
+        parcel = None if any(map(reducer.is_sparse, bucket)) else reducer.pack(bucket)
+        tensors = parcel.tensors if parcel else [torch.empty(0, device="cpu")]
         call = reducer.call._replace(tensors=tensors, name=f"{reducer.call.name}.{number}", in_place=False)
-        marks = [_mark_of(grad) for grad in grads]
-        self._guesses.append(_Guess(Submitted(call), [context for _, context in pairs], grads, marks))
-
-    def _holds(self, guess: _Guess, bucket: Parameters) -> bool:
-        return all(
-            param.grad is grad and _mark_of(grad) == mark
-            for param, grad, mark in zip(bucket, guess.grads, guess.marks, strict=True)
-        )
+        marks = _Marks.of(bucket) if early and parcel else None
+        self._guesses.append(_Guess(Submitted(call), parcel, marks))
 
     def _forget_before_join(self) -> None:
         """A join completes every guess, though the ranks had made different ones."""
@@ -143,12 +158,22 @@ class Overlap:
             _outputs(guess)
 
 
-def _mark_of(grad: torch.Tensor) -> tuple[int, complex]:
-    """Writes through `.data` or by a collective leave the version as it is, so the values are summed too.
+@torch.no_grad()
+def _fingerprint(grads: list[torch.Tensor]) -> torch.Tensor:
+    """Return sums over runs of the values. They stay on their device, so backward is not held up.
 
-    On a GPU, reading the sum would stall backward.
+    `GradScaler.unscale_`, a write through `.data` and a collective all leave a tensor's version as it is.
     """
-    return grad._version, grad.detach().sum().item() if grad.is_cpu else 0
+    if not grads:
+        return torch.empty(0, device="cpu")
+    vectors = [grad.reshape(-1) for grad in grads]
+    if not grads[0].is_cpu:  # a launch costs more than a copy on the device
+        vectors = [torch.cat(vectors)]
+    parts = []
+    for vector in vectors:
+        runs, rest = vector.tensor_split([len(vector) - len(vector) % _RUN])
+        parts += [runs.view(-1, _RUN).sum(1, dtype=torch.promote_types(vector.dtype, torch.float32)), rest]
+    return torch.cat(parts)
 
 
 def _outputs(guess: _Guess) -> list[torch.Tensor] | None:

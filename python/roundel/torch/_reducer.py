@@ -1,30 +1,53 @@
-"""Reducing the gradients of a list of parameters, on the calling thread."""
+"""Reducing the gradients of a list of parameters, on the calling thread.
 
+A vector of flags travels with the gradients, in the same collective, and says which of them any rank has.
+Only a rank that lacks one needs to read it.
+"""
+
+import functools
 import zlib
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from roundel._errors import HorovodInternalError
 from roundel._runtime.calls import Call, Kind, run
 from roundel._runtime.compression import Compressor, NoneCompressor
-from roundel._runtime.ops import Max
+from roundel._runtime.ops import Max, Min, Product
 from roundel._runtime.process_sets import native_of
+from roundel.torch._compiling import uncompiled
 from roundel.torch._devices import by_device
 from roundel.torch._sparse import sparse_allreduce_async
 
 Parameters = Sequence[torch.Tensor]
 
+# The flags for a missing gradient and for one that is there. The first survives the op only if all have it.
+_FLAGS = {Min: (0, -1), Product: (1, 0)}
+_USUAL_FLAGS = (0, 1)
+
+
+class Parcel(NamedTuple):
+    """The gradients of parameters on one device, ready to travel."""
+
+    params: Parameters
+    dense: Parameters  # those of them whose gradients are in `tensors`
+    tensors: list[torch.Tensor]  # the flags come after the gradients
+    contexts: list[Any]  # for decompression
+
 
 class Reducer:
     def __init__(self, call: Call, compression: Compressor, sparse_as_dense: bool) -> None:
         self.call = call  # an allreduce in place, lacking only its tensors
-        self.compression = compression
+        self._compression = compression
         self._sparse_as_dense = sparse_as_dense
         self._sparse_dims: dict[torch.Tensor, int] = {}  # of the parameters whose gradients are sparse
+        self._missing, self._present = _FLAGS.get(call.op, _USUAL_FLAGS)
+        self._full_flags = functools.cache(functools.partial(_full_flags, self._present))
 
+    @uncompiled
     def reduce(self, params: Parameters) -> None:
-        """Leave the reduced gradient in each `.grad`. A missing one counts as zeros."""
+        """Leave the reduced gradient in each `.grad`. A missing one counts as zeros, unless all lack it."""
         try:
             self._reduce(params)
         except HorovodInternalError as error:
@@ -38,36 +61,56 @@ class Reducer:
             self._sparse_dims.setdefault(param, param.grad.sparse_dim() or 1)
         return param in self._sparse_dims
 
+    def pack(self, params: Parameters) -> Parcel:
+        dense = [param for param in params if self._sparse_as_dense or param not in self._sparse_dims]
+        pairs = [self._compression.compress(_dense_gradient(param)) for param in dense]
+        tensors = [tensor for tensor, _ in pairs]
+        full, _ = self._full_flags(len(params), tensors[0].dtype if tensors else None, params[0].device)
+        values = [self._missing if param.grad is None else self._present for param in params]
+        flags = full.new_tensor(values) if self._missing in values else full.clone()
+        return Parcel(params, dense, [*tensors, flags], [context for _, context in pairs])
+
+    def unpack(self, parcel: Parcel, reduced: Sequence[torch.Tensor]) -> set[torch.Tensor]:
+        """Write the reduction of the parcel's tensors. Return the parameters that no rank has used."""
+        unused = set()
+        if any(param.grad is None for param in parcel.params):
+            flags = zip(parcel.params, reduced[len(parcel.dense)].tolist(), strict=True)
+            unused = {param for param, flag in flags if flag == self._missing}
+        with torch.no_grad():
+            for param, tensor, context in zip(parcel.dense, reduced, parcel.contexts, strict=False):
+                if param in unused:
+                    continue
+                values = self._compression.decompress(tensor, context)
+                if param in self._sparse_dims:
+                    param.grad = values.to_sparse(self._sparse_dims[param])
+                elif param.grad is None:  # fused optimizers need the parameter's memory layout
+                    fits = values.stride() == param.stride()
+                    param.grad = values if fits else _dense_gradient(param).copy_(values)
+                elif values is not param.grad:
+                    param.grad.copy_(values)
+        return unused
+
     def _reduce(self, params: Parameters) -> None:
-        if self.compression is NoneCompressor and not self._sparse_dims:
+        if self._compression is NoneCompressor and not self._sparse_dims:
             grads = [param.grad for param in params]
-            if native_of(self.call.process_set).run(self.call, grads, grads, None) is not None:
-                return
+            if grads and grads[0] is not None:
+                flags, unread = self._full_flags(len(grads), grads[0].dtype)
+                native = native_of(self.call.process_set)
+                if native.run(self.call, [*grads, flags], [*grads, unread], None) is not None:
+                    return
         with torch.no_grad():
             sparse = [i for i, param in enumerate(params) if self.is_sparse(param)]
-            marker = zlib.crc32(repr(sparse).encode()) if sparse else None
+            # This shape says which gradients are sparse, so ranks that differ disagree.
+            shapes = [(0, zlib.crc32(repr(sparse).encode()))] if sparse else []
+            unused: set[torch.Tensor] = set()
             for group in by_device(params):
-                self._reduce_dense(
-                    [each for each in group if self._sparse_as_dense or each not in self._sparse_dims],
-                    marker,
-                    group[0].device,
-                )
+                parcel = self.pack(group)
+                marker = [torch.empty(shape, device=group[0].device) for shape in shapes]
+                run(self.call._replace(tensors=parcel.tensors + marker))
+                unused |= self.unpack(parcel, parcel.tensors)
             for i in sparse if not self._sparse_as_dense else ():
-                self._gather_sparse(params[i])
-
-    def _reduce_dense(self, params: Parameters, marker: int | None, device: torch.device) -> None:
-        grads = [dense_gradient(param) for param in params]
-        pairs = [self.compression.compress(grad) for grad in grads]
-        tensors = [tensor for tensor, _ in pairs]
-        if marker is not None:  # this shape says which gradients are sparse, so ranks that differ disagree
-            tensors.append(torch.empty(0, marker, device=device))
-        run(self.call._replace(tensors=tensors))
-        for param, grad, pair in zip(params, grads, pairs, strict=True):
-            reduced = self.compression.decompress(*pair)
-            if param in self._sparse_dims:
-                param.grad = reduced.to_sparse(self._sparse_dims[param])
-            elif reduced is not grad:
-                grad.copy_(reduced)
+                if params[i] not in unused:
+                    self._gather_sparse(params[i])
 
     def _gather_sparse(self, param: torch.Tensor) -> None:
         grad, dims = param.grad, self._sparse_dims[param]
@@ -93,7 +136,20 @@ class Reducer:
         return not torch.equal(both[0], -both[1])
 
 
-def dense_gradient(param: torch.Tensor) -> torch.Tensor:
-    if param.grad is None:
-        param.grad = torch.zeros_like(param)
-    return param.grad.to_dense() if param.grad.is_sparse else param.grad
+def _full_flags(
+    present: int, count: int, like: torch.dtype | None, device: torch.device | str = "cpu"
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the flags of a rank that has every gradient, and room for their reduction.
+
+    In the dtype of the gradients, they share a message with the small ones.
+    """
+    dtype = like if like is not None and like.is_floating_point else torch.float32
+    flags = torch.full((count,), present, dtype=dtype, device=device)
+    return flags, torch.empty_like(flags)
+
+
+def _dense_gradient(param: torch.Tensor) -> torch.Tensor:
+    grad = param.grad
+    if grad is None:
+        return torch.zeros_like(param, dtype=getattr(param, "grad_dtype", None))
+    return grad.to_dense() if grad.is_sparse else grad

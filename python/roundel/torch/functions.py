@@ -1,6 +1,6 @@
 """Giving every rank the root's weights and optimizer state."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +11,13 @@ from roundel._runtime.collectives._movements import broadcast_call
 from roundel._runtime.objects import allgather_object, broadcast_object
 from roundel.common.process_sets import ProcessSet, global_process_set
 from roundel.torch._agreement import require_same
+from roundel.torch._compiling import uncompiled
 from roundel.torch._devices import by_device
 
 __all__ = ["allgather_object", "broadcast_object", "broadcast_optimizer_state", "broadcast_parameters"]
 
 
+@uncompiled
 def broadcast_parameters(
     params: Mapping[str, torch.Tensor] | Iterable[torch.Tensor | tuple[str, torch.Tensor]],
     root_rank: int,
@@ -37,6 +39,7 @@ def broadcast_parameters(
     _broadcast([tensor for _, tensor in named], root_rank, "parameters", process_set)
 
 
+@uncompiled
 def broadcast_optimizer_state(
     optimizer: torch.optim.Optimizer,
     root_rank: int,
@@ -45,10 +48,35 @@ def broadcast_optimizer_state(
 ) -> None:
     """Make the optimizer's state and options the root's, in place. Weights and gradients are not touched.
 
-    `model` is not needed.
+    That includes the optimizers that it wraps. `model` is not needed.
     """
-    if isinstance(optimizer, torch.optim.LBFGS):
+    layers = list(_with_inner(optimizer, set()))
+    if not layers:
+        raise ValueError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
+    if any(isinstance(each, torch.optim.LBFGS) for each in layers):
         raise ValueError("the state of torch.optim.LBFGS cannot be broadcast")
+    for each in {(id(each.param_groups), id(each.state)): each for each in layers}.values():
+        _broadcast_state(each, root_rank, process_set)
+
+
+def _with_inner(value: Any, seen: set[int]) -> Iterator[Any]:
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    if hasattr(value, "param_groups") and hasattr(value, "state"):
+        yield value
+    if hasattr(value, "consolidate_state_dict"):  # it is sharded, so its inner state differs by rank
+        return
+    for held in getattr(value, "__dict__", {}).values():
+        members = (
+            held.values() if isinstance(held, dict) else held if isinstance(held, list | tuple) else [held]
+        )
+        for member in members:
+            if isinstance(member, torch.optim.Optimizer):
+                yield from _with_inner(member, seen)
+
+
+def _broadcast_state(optimizer: torch.optim.Optimizer, root_rank: int, process_set: ProcessSet) -> None:
     groups = optimizer.param_groups
     params = [param for group in groups for param in group["params"]]
     shapes = [
@@ -57,10 +85,11 @@ def broadcast_optimizer_state(
     require_same("optimizer's parameters", [*shapes, f"{len(groups)} groups"], process_set)
 
     is_root = session.rank() == root_rank
-    options, states = broadcast_object(
-        _outline(optimizer, params) if is_root else ([], []), root_rank, "optimizer outline", process_set
+    options, states, common = broadcast_object(
+        _outline(optimizer, params) if is_root else ([], [], {}), root_rank, "optimizer outline", process_set
     )
     if not is_root:
+        optimizer.state.update(common)
         for group, root_options in zip(groups, options, strict=True):
             group.update({key: _adopt(group.get(key), value) for key, value in root_options.items()})
         for param, state in zip(params, states, strict=True):
@@ -87,7 +116,9 @@ def _broadcast(tensors: list[torch.Tensor], root_rank: int, name: str, process_s
         run(broadcast_call(group, root_rank, name, process_set, in_place=True))
 
 
-def _outline(optimizer: torch.optim.Optimizer, params: list[torch.Tensor]) -> tuple[list[Any], list[Any]]:
+def _outline(
+    optimizer: torch.optim.Optimizer, params: list[torch.Tensor]
+) -> tuple[list[Any], list[Any], Any]:
     def outlined(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
@@ -103,7 +134,8 @@ def _outline(optimizer: torch.optim.Optimizer, params: list[torch.Tensor]) -> tu
     states = [
         {key: outlined(value) for key, value in optimizer.state.get(param, {}).items()} for param in params
     ]
-    return options, states
+    # Some optimizers keep a count, or the like, beside the parameters' entries.
+    return options, states, {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
 
 
 def _adopt(mine: Any, roots: Any) -> Any:
@@ -131,4 +163,4 @@ def _make_room(optimizer: torch.optim.Optimizer, param: torch.Tensor, outline: d
                 value = torch.empty(value.shape, dtype=value.dtype, device=device)
         elif isinstance(value, torch.Tensor):
             value = value.to(param.device)
-        optimizer.state[param][key] = value
+        optimizer.state.setdefault(param, {})[key] = value

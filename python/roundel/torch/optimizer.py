@@ -73,24 +73,26 @@ def DistributedOptimizer(
     call = Call(
         Kind.ALLREDUCE, (), name, process_set, in_place=True, op=op, prescale=1 / factor, postscale=factor
     )
+    wrapped._call = call
+    wrapped._step_supports_amp_scaling = True
     if isinstance(wrapped, Adasumming):
-        wrapped._call, wrapped._compression = call, compression
+        wrapped._compression = compression
     else:
         reducer = Reducer(call, compression, sparse_as_dense)
         wrapped._gradients = Gradients(reducer, names, groups, backward_passes_per_step)
-        wrapped._gradients.add(list(names))
-        wrapped._gradients.adopt_trainable()
-        wrapped._step_supports_amp_scaling = True
+        wrapped._gradients.follow(optimizer.param_groups)
     return wrapped
 
 
 def _wrap(optimizer: torch.optim.Optimizer, mixin: type) -> Distributed:
+    # An optimizer that wraps another may have no hooks, or only the inner one's.
+    has_hooks = "_optimizer_load_state_dict_post_hooks" in vars(optimizer)
     base: type = type(optimizer)
-    wrapped: Distributed = object.__new__(_subclass(base, mixin))
+    wrapped: Distributed = object.__new__(_subclass(base, mixin, has_hooks))
     # A scheduler puts a `step` on the instance, which is bound to the original.
-    wrapped.__dict__.update({key: value for key, value in vars(optimizer).items() if key != "step"})
-    wrapped._original = optimizer
-    if isinstance(optimizer, torch.optim.Optimizer):
+    vars(wrapped).update({key: value for key, value in vars(optimizer).items() if key != "step"})
+    vars(wrapped)["_original"] = optimizer
+    if has_hooks:
         optimizer.register_load_state_dict_post_hook(functools.partial(_share_loaded, weakref.ref(wrapped)))
     return wrapped
 
@@ -104,8 +106,18 @@ def _share_loaded(owner: "weakref.ref[Distributed]", loaded: torch.optim.Optimiz
 
 
 @functools.lru_cache(maxsize=64)
-def _subclass(base: type, mixin: type) -> Any:
-    return type(base.__name__, (mixin, base), {"__module__": base.__module__, "__doc__": base.__doc__})
+def _subclass(base: type, mixin: type, has_hooks: bool) -> Any:
+    members: dict[str, Any] = {"__module__": base.__module__, "__doc__": base.__doc__}
+    if not has_hooks:
+        members |= {name: _of_original(name) for name in ("param_groups", "state")}
+    # A class that is no Optimizer still comes before it.
+    return type(base.__name__, tuple(dict.fromkeys([mixin, base, torch.optim.Optimizer])), members)
+
+
+def _of_original(name: str) -> property:
+    return property(
+        lambda self: getattr(self._original, name), lambda self, value: setattr(self._original, name, value)
+    )
 
 
 def _names_of(

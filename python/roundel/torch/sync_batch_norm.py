@@ -8,6 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from roundel._runtime import session
 from roundel._runtime.collectives import Sum, allgather, allreduce_
+from roundel.torch._compiling import uncompiled
 
 __all__ = ["SyncBatchNorm"]
 
@@ -37,6 +38,10 @@ class SyncBatchNorm(_BatchNorm):
         uses_batch = self.training or self.running_mean is None
         if not uses_batch or session.size() == 1:
             return super().forward(input)
+        return self._normalize_globally(input)
+
+    @uncompiled
+    def _normalize_globally(self, input: torch.Tensor) -> torch.Tensor:
         self._check_input_dim(input)
         count, mean, variance = _global_statistics(input.detach())
         if self.training and self.track_running_stats:
@@ -104,6 +109,7 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
+    @uncompiled
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         values, mean, scale, gain = ctx.saved_tensors
         normal = (values - _along_channels(mean, values)).mul_(_along_channels(scale, values))

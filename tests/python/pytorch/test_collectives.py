@@ -241,7 +241,7 @@ def test_compression(rank, size):
 @on_ranks(2)
 def test_sparse_allreduce_gathers_the_entries(rank, size):
     dense = torch.tensor([[[0.0, 0], [2, 4], [0, 0]], [[6, 0], [2, 0], [0, 0]]])
-    for op, divisor in ((hvd.Average, 2), (hvd.Sum, 1), (hvd.Max, 1)):
+    for op, divisor in ((hvd.Average, 2), (hvd.Sum, 1)):
         for sparse_dims in (1, 2):
             result = hvd.sparse_allreduce_async(dense[rank].to_sparse(sparse_dims), "s", op)()
             assert not result.is_coalesced()
@@ -249,6 +249,32 @@ def test_sparse_allreduce_gathers_the_entries(rank, size):
     same(hvd.sparse_allreduce_async((dense[1] * rank).to_sparse(), "s", hvd.Sum)().to_dense(), dense[1])
     with pytest.raises(hvd.HorovodInternalError, match="shape"):
         hvd.sparse_allreduce_async(torch.ones(2 + rank).to_sparse(), "s", hvd.Sum)()
+
+
+@on_ranks(3)
+def test_sparse_allreduce_gives_what_the_dense_reduction_does(rank, size):
+    """Each entry comes in two halves. Rank 2 has none in the second round, and has joined in the third."""
+    everyones = torch.tensor([[[2, 0], [-4, 6], [0, 0]], [[4, 0], [2, 0], [0, 0]], [[6, -2], [8, 2], [0, 0]]])
+    ops = {
+        hvd.Min: lambda rows: rows.amin(0),
+        hvd.Max: lambda rows: rows.amax(0),
+        hvd.Product: lambda rows: rows.prod(0),
+        hvd.Sum: lambda rows: rows.sum(0),
+        hvd.Average: lambda rows: rows.sum(0) / size,
+    }
+    for rows in (everyones, everyones * torch.tensor([1, 1, 0]).view(3, 1, 1), everyones[:2]):
+        cases = itertools.product(ops, (torch.int32, torch.float64), (1, 2)) if rank < len(rows) else []
+        for op, dtype, dims in cases:
+            half = (rows[rank] // 2).to(dtype).to_sparse(dims)
+            indices, values = half.indices().repeat(1, 2), torch.cat([half.values()] * 2)
+            mine = torch.sparse_coo_tensor(indices, values, half.shape, check_invariants=True)
+            found = hvd.sparse_allreduce_async(mine, "s", op)().to_dense()
+            torch.testing.assert_close(found, ops[op](rows.double()).to(dtype))
+    hvd.join()
+    with pytest.raises(ValueError, match="Adasum"):
+        hvd.sparse_allreduce_async(torch.ones(1).to_sparse(), "s", hvd.Adasum)
+    with pytest.raises(hvd.HorovodInternalError, match="disagree on the op"):
+        hvd.sparse_allreduce_async(torch.ones(1).to_sparse(), "s", hvd.Max if rank else hvd.Min)()
 
 
 @on_ranks(3)

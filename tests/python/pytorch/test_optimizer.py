@@ -3,8 +3,10 @@
 Tests that take `mode` run twice: reducing at the step, and in buckets that start during backward.
 """
 
+import contextlib
 import copy
 import gc
+import itertools
 import pickle
 import warnings
 
@@ -145,10 +147,9 @@ def test_ranks_may_take_different_branches(rank, size, mode):
     model, optimizer, reference, plain = twins(model=branches)
     for step in range(3):
         take_step(optimizer, loss_of(model[rank], rank, step))
-        unused = sum(param.sum() for param in reference[2].parameters()) * 0
-        take_step(plain, sum(loss_of(reference[other], other, step) for other in range(size)) / size + unused)
+        take_step(plain, sum(loss_of(reference[other], other, step) for other in range(size)) / size)
     assert_twins(model, reference)
-    assert not model[2].weight.grad.any()
+    assert model[2].weight.grad is None
     assert model[3].weight.grad is None
 
 
@@ -411,6 +412,7 @@ def test_a_scaler_that_steps_without_synchronize_skips_on_all_ranks(rank, size, 
         if step != 1:
             take_step(plain, mean_loss(reference, range(size), step))
     assert_twins(model, reference)
+    assert scaler.get_scale() == 32768
 
 
 @both_modes
@@ -435,3 +437,246 @@ def test_loading_into_the_original_reaches_the_wrapped_optimizer(rank, size):
     original.load_state_dict(torch.optim.SGD(network().parameters(), lr=7).state_dict())
     assert optimizer.param_groups[0]["lr"] == 7
     assert len(set(optimizer._parameter_names.values())) == 6
+
+
+@both_modes
+@on_ranks(3)
+def test_a_gradient_that_no_rank_has_stays_none(rank, size, mode):
+    """Of four layers, all ranks use one, rank 1 another, and none the third. The last is frozen midway."""
+    use(mode)
+
+    def loss(model, rank, step):
+        return sum(loss_of(model[i], rank, step) for i in ([3, 0, 1] if rank == 1 else [3, 0]))
+
+    for options, combine in [
+        ({}, torch.mean),
+        ({"groups": 2, "gradient_predivide_factor": 4}, torch.mean),
+        ({"compression": hvd.Compression.fp16}, torch.mean),
+        ({"op": hvd.Sum}, torch.sum),
+        ({"op": hvd.Min}, torch.amin),
+        ({"op": hvd.Max}, torch.amax),
+        ({"op": hvd.Product}, torch.prod),
+    ]:
+        torch.manual_seed(0)
+        layers = nn.ModuleList(nn.Linear(4, 1) for _ in range(4)).double()
+        model, optimizer, reference, plain = twins(model=layers, **options)
+        for step in range(3):
+            for each in (model, reference):
+                each[3].requires_grad_(step == 0)
+            take_step(optimizer, loss(model, rank, step))
+            used = [*reference[:2].parameters(), *(reference[3].parameters() if step == 0 else [])]
+            found = [
+                torch.autograd.grad(loss(reference, other, step), used, materialize_grads=True)
+                for other in range(size)
+            ]
+            plain.zero_grad()
+            for param, grads in zip(used, zip(*found, strict=True), strict=True):
+                param.grad = combine(torch.stack(grads), 0)
+            plain.step()
+        assert_twins(model, reference, **({"atol": 2e-3, "rtol": 0} if "compression" in options else {}))
+        assert [layer.weight.grad is None for layer in model] == [False, False, True, True]
+
+
+@both_modes
+@on_ranks(2)
+def test_unused_parameters_beside_sparse_gradients_a_joined_rank_and_adasum(rank, size, mode):
+    use(mode)
+    for options in [{}, {"sparse_as_dense": True}, {"op": hvd.Min}, {"op": hvd.Adasum}]:
+        tables = nn.ModuleList(
+            nn.Embedding.from_pretrained(torch.ones(2, 2), False, sparse=True) for _ in "ab"
+        )
+        idle = nn.Parameter(torch.ones(2))
+        groups = [{"params": tables.parameters()}, {"params": [idle], "weight_decay": 0.5}]
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(groups, 1), **options)
+        take_step(optimizer, *(table(torch.tensor([0])).sum() for table in tables))
+        if rank == 0:
+            take_step(optimizer, tables[0](torch.tensor([1])).sum())
+            assert (tables[1].weight.grad, idle.grad, idle.tolist()) == (None, None, [1, 1])
+            assert tables[0].weight[:, 0].tolist() == [0, 0 if "op" in options else 0.5]
+        hvd.join()
+
+
+@both_modes
+@on_ranks(2)
+def test_parameters_are_reduced_however_they_enter_the_optimizer(rank, size, mode):
+    use(mode)
+    first, thawed, by_hand, added, appended, swapped = (nn.Parameter(torch.zeros(40)) for _ in range(6))
+    original = torch.optim.SGD([first, thawed.requires_grad_(False), by_hand.requires_grad_(False)], 1)
+    optimizer = hvd.DistributedOptimizer(original)
+
+    def step(*params):
+        optimizer.zero_grad()
+        sum(param.requires_grad_().sum() * (1 + 4 * rank) for param in params).backward()
+        thawed.requires_grad_(False)
+        by_hand.grad = torch.full_like(by_hand, 2 * rank)
+        optimizer.step()
+
+    step(first, thawed)
+    original.add_param_group({"params": [added]})
+    step(added)
+    optimizer.param_groups[0]["params"].append(appended)
+    step(appended)
+    optimizer.param_groups[0]["params"][0] = swapped
+    step(first, swapped)
+    found = [set(param.tolist()) for param in (first, thawed, added, appended, swapped, by_hand)]
+    assert found == [{-3}] * 5 + [{-4}]
+
+
+@both_modes
+@on_ranks(2)
+def test_a_pass_that_the_model_discards_does_not_count(rank, size, mode):
+    use(mode)
+    layers = [
+        lambda: nn.GRU(4, 2),
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 2)).eval(),
+        lambda: nn.Linear(4, 2),
+    ]
+    for make, set_to_none, passes in itertools.product(layers, (True, False), (1, 2)):
+        torch.manual_seed(0)
+        model, optimizer, reference, plain = twins(model=make().double(), backward_passes_per_step=passes)
+
+        def loss(model, rank, step):
+            return loss_of(lambda rows: model(rows)[0], rank, step)
+
+        for step in range(2):
+            for _ in range(rank + 1):
+                model.zero_grad(set_to_none)
+                loss(model, rank, 99).backward()
+            model.zero_grad(set_to_none)
+            for i in range(passes):
+                loss(model, rank, step + i).backward()
+            optimizer.step()
+            kept = itertools.product(range(size), range(passes))
+            take_step(plain, sum(loss(reference, other, step + i) for other, i in kept) / size)
+        assert_twins(model, reference)
+        with pytest.raises(AssertionError, match="backward_passes_per_step"):
+            take_step(optimizer, *(loss(model, rank, i) for i in range(passes + 1)))
+
+
+class Lookahead(torch.optim.Optimizer):
+    """Goes half as far as the inner optimizer. It has a state of its own, and skips `Optimizer.__init__`."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.defaults = inner, inner.param_groups, inner.defaults
+        self.state = {"steps": 0}
+
+    def step(self, closure=None):
+        params = self.param_groups[0]["params"]
+        for param in params:
+            self.state.setdefault(param, {"slow": param.detach().clone()})
+        loss = self.inner.step(closure)
+        self.state["steps"] += 1
+        for param in params:
+            param.data.copy_(self.state[param]["slow"].lerp_(param.data, 0.5 / self.state["steps"]))
+        return loss
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+        self.param_groups = self.inner.param_groups
+
+
+class Forwarding(torch.optim.Optimizer):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+
+class Duck:
+    """It has an optimizer's methods, but not its class."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    param_groups = property(lambda self: self.inner.param_groups)
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+
+@on_ranks(2)
+def test_an_optimizer_may_wrap_another(rank, size):
+    for outer in (Lookahead, Forwarding, Duck):
+        model, reference = network(), network()
+        original, plain = outer(momentum(model)), outer(momentum(reference))
+        take_step(plain, loss_of(reference, 0, 9))
+        if rank == 0:  # as if it alone had read a checkpoint
+            take_step(original, loss_of(model, 0, 9))
+        optimizer = hvd.DistributedOptimizer(original, model.named_parameters())
+        hvd.broadcast_parameters(model.state_dict(), 0)
+        hvd.broadcast_optimizer_state(optimizer, 0)
+        for step in range(2):
+            take_step(optimizer, loss_of(model, rank, step))
+            take_step(plain, mean_loss(reference, range(size), step))
+        assert_twins(model, reference)
+        for each in (original, optimizer) if outer is Lookahead else ():
+            each.load_state_dict(plain.inner.state_dict())
+            assert optimizer.param_groups is original.param_groups is original.inner.param_groups
+
+
+@on_ranks(2)
+def test_a_line_search_inside_another_optimizer_follows_the_mean_loss(rank, size):
+    def search(model):
+        return Forwarding(torch.optim.LBFGS(model.parameters(), max_iter=4, line_search_fn="strong_wolfe"))
+
+    def evaluate(model, ranks):
+        model.zero_grad()
+        loss = mean_loss(model, ranks, 0)
+        loss.backward()
+        return loss
+
+    model, optimizer, reference, plain = twins(search)
+    optimizer.step(lambda: evaluate(model, [rank]))
+    plain.step(lambda: evaluate(reference, range(size)))
+    assert_twins(model, reference)
+
+
+@both_modes
+@on_ranks(2)
+def test_loss_scales_agree_in_every_order_of_calls(rank, size, mode):
+    """Rank 1 overflows in the second step, and has no gradient in the third."""
+    use(mode)
+    _overlap._CAUTIOUS_STEPS = 0
+    orders = [[], ["unscale"], ["synchronize"], ["synchronize", "unscale"], ["unscale", "synchronize"]]
+    for order, op in [*((order, hvd.Average) for order in orders), ([], hvd.Adasum)]:
+        weight = nn.Parameter(torch.zeros(2048))
+        signs = torch.tensor([1.0, -1.0]).repeat(1024)  # the gradient's sum does not show its scale
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), op=op)
+        scaler = torch.amp.GradScaler("cpu", init_scale=64, growth_interval=2)
+        scales = []
+        for factor in [1, [1, torch.inf][rank], [1, None][rank], 1]:
+            optimizer.zero_grad()
+            if factor is not None:
+                scaler.scale(weight @ signs * factor).backward()
+            for call in order:
+                scaler.unscale_(optimizer) if call == "unscale" else optimizer.synchronize()
+            with optimizer.skip_synchronize() if "synchronize" in order else contextlib.nullcontext():
+                scaler.step(optimizer)
+            scaler.update()
+            scales.append(scaler.get_scale())
+        assert scales == [64, 32, 32, 64]
+        torch.testing.assert_close(weight.detach(), signs * (-2.5 if op == hvd.Average else -3))
+
+
+@on_ranks(2)
+def test_gradients_that_were_added_up_at_different_scales_are_refused(rank, size):
+    weight = nn.Parameter(torch.zeros(()))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1))
+    scaler = torch.amp.GradScaler("cpu", init_scale=2 + 2 * rank)
+    scaler.scale(weight * 1).backward()
+    optimizer.synchronize()
+    with (
+        pytest.raises(hvd.HorovodInternalError, match=r"loss scale \(2 to 4\)"),
+        optimizer.skip_synchronize(),
+    ):
+        scaler.step(optimizer)
