@@ -8,7 +8,7 @@ constexpr std::size_t kLine = 64;
 constexpr std::size_t kPiecesOnTray = 2;
 
 // A member's half of the tensor, in bytes.
-struct Half {
+struct Side {
   const std::byte* input;
   std::byte* output;
   std::size_t size;
@@ -42,10 +42,10 @@ void shuttle(Fabric& fabric, int me, const Payload& payload) {
   const std::size_t unit = reduction.unit(false);
   const std::size_t bytes = payload.count * unit;
   const std::size_t middle = bytes / 2 / kLine * kLine;
-  const std::array<Half, 2> halves{{{payload.input, payload.output, middle},
+  const std::array<Side, 2> halves{{{payload.input, payload.output, middle},
                                     {payload.input + middle, payload.output + middle, bytes - middle}}};
-  const Half& kept = halves[me];
-  const Half& lent = halves[1 - me];
+  const Side& kept = halves[me];
+  const Side& lent = halves[1 - me];
 
   const transport::Trays trays = fabric.link(1 - me).trays();
   const std::size_t lap = trays.size;

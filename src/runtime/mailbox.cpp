@@ -12,7 +12,7 @@
 namespace roundel::runtime {
 namespace {
 
-Error closed_error() { return Error("the group was shut down"); }
+Error shutdown_error() { return Error("the group was shut down"); }
 
 bool meets(const Claim& claim, const Envelope& envelope, int source) {
   return claim.channel == envelope.channel && claim.tag == envelope.tag &&
@@ -57,7 +57,7 @@ void Mailbox::send(int rank, std::uint64_t channel, std::int64_t tag, ConstBytes
 void Mailbox::write(Outlet& outlet, int rank, const Envelope& envelope, ConstBytes bytes) {
   const net::Check check = [&] {
     context_->check_interrupt();
-    if (closed_) throw closed_error();
+    if (closed_) throw shutdown_error();
     if (const std::optional<Error> failure = context_->health.failure()) throw Error(*failure);
     if (context_->health.has_left(rank)) throw net::left(rank).error();
   };
@@ -125,7 +125,7 @@ Letter Mailbox::wait(Claim& claim, Seconds limit) {
 }
 
 std::optional<Error> Mailbox::obstacle(const Claim& claim) {
-  if (closed_) return closed_error();
+  if (closed_) return shutdown_error();
   const int me = context_->options.rank;
   std::optional<Error> error = context_->health.failure();
   if (error) return error;

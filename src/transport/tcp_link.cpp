@@ -11,7 +11,7 @@ constexpr std::size_t kBufferSize = std::size_t{128} << 10;
 // Larger reads go straight to their destination.
 constexpr std::size_t kSmallRead = 4096;
 // One call sends no more than this, so that receiving gets its turn while the data is still in the cache.
-constexpr std::size_t kPiece = std::size_t{256} << 10;
+constexpr std::size_t kLargestSend = std::size_t{256} << 10;
 
 }  // namespace
 
@@ -19,8 +19,8 @@ TcpLink::TcpLink(net::Fd socket)
     : socket_(std::move(socket)), buffer_(std::make_unique_for_overwrite<std::byte[]>(kBufferSize)) {}
 
 std::size_t TcpLink::send(ConstBytes head, ConstBytes tail) {
-  head = head.first(std::min(head.size(), kPiece));
-  const auto sent = net::send_some(socket_, head, tail.first(std::min(tail.size(), kPiece - head.size())));
+  head = head.first(std::min(head.size(), kLargestSend));
+  const auto sent = net::send_some(socket_, head, tail.first(std::min(tail.size(), kLargestSend - head.size())));
   closed_ |= !sent;
   return sent.value_or(0);
 }

@@ -57,7 +57,7 @@ Record decode(Input& input) {
 }
 
 void follow(const Order& order) {
-  for (const Layout& layout : order.signature.tensors) {
+  for (const runtime::Layout& layout : order.signature.tensors) {
     double count = 1;
     for (const std::int64_t length : layout.shape) count *= static_cast<double>(length);
     if (count > 4096) return;  // Valid, but only slow.
