@@ -147,13 +147,6 @@ void bind_plans(nb::module_& module) {
           },
           "sums"_a.noconvert());
   module.def("derive_seed", &data::derive_seed, "seed"_a, "stream"_a);
-  module.def(
-      "choose_rows",
-      [](std::uint64_t total, std::uint64_t wanted, std::uint64_t seed, std::uint64_t first,
-         const nb::ndarray<bool, nb::c_contig, nb::device::cpu>& chosen) {
-        data::choose_rows(total, wanted, seed, first, {chosen.data(), chosen.size()});
-      },
-      "total"_a, "wanted"_a, "seed"_a, "first"_a, "chosen"_a.noconvert());
 }
 
 /// Rows of three words, as in data::Copy.

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
-#include <stdexcept>
 
 namespace roundel::data {
 namespace {
@@ -18,16 +16,6 @@ std::uint64_t random_at(std::uint64_t seed, std::uint64_t index) {
 
 std::uint32_t below(std::uint64_t bits, std::uint64_t bound) {
   return static_cast<std::uint32_t>((static_cast<__uint128_t>(bits) * bound) >> 64);
-}
-
-/// A permutation of the numbers with 2 * `half` bits that needs no table: a Feistel network.
-std::uint64_t scramble(std::uint64_t number, int half, std::span<const std::uint64_t> keys) {
-  const std::uint64_t mask = (std::uint64_t{1} << half) - 1;
-  for (const std::uint64_t key : keys) {
-    const std::uint64_t low = number & mask;
-    number = (low << half) | (((number >> half) ^ random_at(key, low)) & mask);
-  }
-  return number;
 }
 
 }  // namespace
@@ -49,19 +37,6 @@ void permute(std::span<std::uint32_t> order, std::uint64_t seed) {
       order[first + i] = order[places[i]];
       order[places[i]] = static_cast<std::uint32_t>(first + i);
     }
-  }
-}
-
-void choose_rows(std::uint64_t total, std::uint64_t wanted, std::uint64_t seed, std::uint64_t first,
-                 std::span<bool> chosen) {
-  if (first > total || chosen.size() > total - first) throw std::invalid_argument("no such rows");
-  const int half = std::max(3, (static_cast<int>(std::bit_width(total)) + 1) / 2);
-  std::array<std::uint64_t, 6> keys{};
-  for (std::size_t round = 0; round < keys.size(); ++round) keys[round] = derive_seed(seed, round);
-  for (std::size_t i = 0; i < chosen.size(); ++i) {
-    std::uint64_t place = scramble(first + i, half, keys);
-    while (place >= total) place = scramble(place, half, keys);  // Stays a permutation of the real rows.
-    chosen[i] = place < wanted;
   }
 }
 

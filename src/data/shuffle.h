@@ -13,9 +13,4 @@ std::uint64_t derive_seed(std::uint64_t seed, std::uint64_t stream);
 /// Fills `order` with a uniformly random permutation of its own indices.
 void permute(std::span<std::uint32_t> order, std::uint64_t seed);
 
-/// Of rows numbered from 0 to `total`, chooses exactly `wanted`, and says which of `first` and the following
-/// rows are among them. The choice does not depend on how the rows are divided between calls.
-void choose_rows(std::uint64_t total, std::uint64_t wanted, std::uint64_t seed, std::uint64_t first,
-                 std::span<bool> chosen);
-
 }  // namespace roundel::data

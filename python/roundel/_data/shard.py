@@ -14,7 +14,6 @@ from roundel._data.memory import piece_bytes, resolve_limit
 from roundel._data.peers import Peers, Steps
 from roundel._data.schema import Columns, find
 from roundel._data.sources import open_part
-from roundel._data.split import split
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -183,13 +182,3 @@ class Shard:
             row_transform=row_transform,
             device=device,
         )
-
-
-def split_shard(
-    shard: Shard, *, column: str | None = None, fraction: float | None = None, seed: int = 0
-) -> tuple[Shard, Shard]:
-    """Balanced training and validation shards. Collective."""
-    training, validation = (Shard.__new__(Shard) for _ in range(2))
-    contents = shard._contents
-    training._contents, validation._contents = contents.peers.run(split(contents, column, fraction, seed))
-    return training, validation

@@ -13,8 +13,10 @@ import numpy as np
 import pyarrow as pa
 
 from roundel._core import data as core
+from roundel._data.identity import fingerprint, placement
 from roundel._data.loader import make_loader
-from roundel._data.shard import Shard, split_shard
+from roundel._data.shard import Shard
+from roundel._data.split import split_shard
 from roundel._engine import arrival, events
 from roundel._engine.failure import InputError
 from roundel._errors import HorovodInternalError
@@ -88,6 +90,12 @@ class Session:
         self._next_report = 0.0 if self._leads and plan.show_progress else float("inf")
         self._first_report: tuple[float, int] | None = None  # its time, and the rows taken by then
 
+        columns = [spec.column for spec in plan.tensors]
+        if self.takes_checkpoints:
+            flag = [plan.validation] if isinstance(plan.validation, str) else []
+            with self.stopwatch.span(timing.CHECKPOINTS):
+                count, total = fingerprint(shard, [*columns, *flag])
+            self.identify(rows={"count": count, "hash": total})
         self._note_columns(shard)
         self.validation: Passes | None = None
         self.watch = Watch(plan.features, plan.tensors, start.fit.changed_features)
@@ -96,7 +104,7 @@ class Session:
             by = "column" if isinstance(plan.validation, str) else "fraction"
             split: dict[str, Any] = {by: plan.validation}
             with self.stopwatch.span(timing.HAND_OFF):
-                shard, held_out = split_shard(shard, seed=start.seed, **split)
+                shard, held_out = split_shard(shard, seed=start.seed, columns=columns, **split)
             with self.stopwatch.span(timing.LOADING):
                 loader = make_loader(held_out, plan.val_batch_size, **keywords)
             taken = divmod(start.epochs * (plan.validation_steps or 0), len(loader))
@@ -104,7 +112,8 @@ class Session:
         with self.stopwatch.span(timing.LOADING):
             loader = make_loader(shard, plan.batch_size, shuffle=plan.shuffle, seed=start.seed, **keywords)
         epoch_step = start.epoch_step if start.ranks == state.size() else 0
-        self.training = Passes(loader, plan.train_steps, start.place, epoch_step, plan.is_restart)
+        order = placement(shard, columns) if plan.stops_within_passes else None
+        self.training = Passes(loader, plan.train_steps, start.place, epoch_step, plan.is_restart, order)
         self.outcome.steps = self.training.steps
         # The steps of the current epoch that the latest checkpoint holds. Training goes on after them.
         self.saved_step = self.training.steps_done

@@ -84,15 +84,5 @@ TEST(Shuffle, GivesEveryOrderEquallyOften) {
   for (const auto& [order, count] : seen) EXPECT_NEAR(count, 1000, 150);
 }
 
-TEST(Shuffle, ChoosesTheSameRowsHoweverTheyAreDivided) {
-  std::array<bool, 100> whole{};
-  std::array<bool, 100> in_parts{};
-  choose_rows(100, 37, 5, 0, whole);
-  choose_rows(100, 37, 5, 0, std::span(in_parts).first(13));
-  choose_rows(100, 37, 5, 13, std::span(in_parts).subspan(13));
-  EXPECT_EQ(std::ranges::count(whole, true), 37);
-  EXPECT_EQ(whole, in_parts);
-}
-
 }  // namespace
 }  // namespace roundel::data

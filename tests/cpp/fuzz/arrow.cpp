@@ -1,4 +1,4 @@
-// Arrow arrays, from their import to a gathered batch.
+// Arrow arrays, from their import to a gathered batch and to the hashes of their rows.
 //
 // The interface does not carry the sizes of buffers, so each is exactly as large as its array says. All else
 // may be wrong: formats, offsets, indices, children and lengths.
@@ -6,6 +6,7 @@
 
 #include "data/arrays.h"
 #include "data/gather.h"
+#include "data/identity/hash.h"
 #include "data/pack.h"
 #include "data/profile.h"
 #include "fuzz/input.h"
@@ -86,8 +87,9 @@ void add_contents(Input& input, TestArray& array, int depth, int step) {
 
 TestArray make_array(Input& input, std::int64_t length, int depth, std::string format, int step) {
   if (format.empty() || input.rarely()) {
-    format = input.one_of({"g",   "b",    "c", "s", "i",  "l",  "C",    "S",    "I",    "L",    "e", "f",
-                           "tdD", "tsu:", "u", "Z", "+l", "+L", "+w:0", "+w:1", "+w:2", "+w:3", "+s"});
+    format = input.one_of({"g", "b",  "c",  "s",    "i",    "l",    "C",    "S",   "I",
+                           "L", "e",  "f",  "tdD",  "tsu:", "tdm",  "tDs",  "ttn", "u",
+                           "Z", "+l", "+L", "+w:0", "+w:1", "+w:2", "+w:3", "+s"});
     if (input.rarely()) format = std::string(input.take(input.below(24))).c_str();  // NOLINT: up to a zero
   }
   if (depth > kMaxNesting + 1) format = "g";
@@ -148,13 +150,23 @@ void pack_and_gather(const Column& column, Input& input) {
   if (column.rows != 0) gather_all(*rows, Cursor(rows, input.below(4), 0).next(rows->count()));
 }
 
+void hash_twice(const Column& column, Input& input) {
+  std::vector<std::int64_t> tensor(input.one_of({0, 0, 0, 2, 3}));
+  for (std::int64_t& length : tensor) length = input.below(5) - 1;
+  const std::vector<HashedColumn> columns(2, {column, tensor});
+  std::vector<Copy> rows(column.rows);
+  const Hash sum = hash_rows(columns, rows);
+  require(sum == hash_rows(columns, rows), "hashes repeat");
+  for (const Copy& row : rows) require(row.number == 1, "every row is hashed");
+}
+
 }  // namespace
 
 void column(Input& input) {
   try {
-    Input choices(input.take(6));
+    Input choices(input.take(7));
     TestArray array = make_array(input, input.below(6), 0);
-    pack_and_gather(array.column(), choices);
+    (choices.below(2) == 0 ? pack_and_gather : hash_twice)(array.column(), choices);
   } catch (const std::invalid_argument&) {
     return;
   }
