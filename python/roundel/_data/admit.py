@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from roundel._core.data import MAX_NESTING
 from roundel._data.leaves import is_extension, is_list, is_simple, with_values
+from roundel._data.marks import declared_orders
 
 PROBLEM = b"roundel:problem"
 
@@ -108,7 +109,7 @@ def admit(batch: pa.RecordBatch) -> pa.RecordBatch:
             batch.validate(full=True)
             return batch.replace_schema_metadata()
     columns = {}
-    for index, field in enumerate(batch.schema):
+    for index, field in enumerate(declared_orders(batch.schema)):
         if uses[field.name] > 1:
             columns[field.name] = unusable(
                 field.name, f"is the name of {uses[field.name]} columns", len(batch)

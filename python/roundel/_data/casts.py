@@ -32,6 +32,10 @@ def dtype_name(dtype: Any) -> str:
     return name
 
 
+def is_integer(dtype: str) -> bool:
+    return dtype.startswith(("int", "uint"))
+
+
 def common_dtype(names: Iterable[str]) -> str:
     return np.result_type(*set(names)).name
 

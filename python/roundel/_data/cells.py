@@ -1,5 +1,6 @@
 """pandas frames, and Python values such as NumPy arrays, as Arrow."""
 
+import datetime
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -7,18 +8,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from roundel._data.admit import table_of, unusable
+from roundel._data.admit import is_too_deep, table_of, unusable
+from roundel._data.leaves import is_list, leaves_of, with_values
+from roundel._data.marks import DECLARED, marked
 
 _CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, AttributeError, OverflowError)
+_TIMES = (datetime.date, datetime.time, datetime.timedelta)
 _VECTOR = pa.struct(
     {"type": pa.int8(), "size": pa.int32(), "indices": pa.list_(pa.int32()), "values": pa.list_(pa.float64())}
 )
 
 
 def _is_missing(value: Any) -> bool:
-    return (
-        value is None or (isinstance(value, float) and math.isnan(value)) or type(value).__name__ == "NAType"
-    )
+    is_nan = isinstance(value, float) and math.isnan(value)
+    return value is None or is_nan or type(value).__name__ in ("NAType", "NaTType")
 
 
 def _nest(arrays: list[Any], missing: list[bool], from_pandas: bool) -> pa.Array:
@@ -52,13 +55,50 @@ def _vector_fields(vector: Any) -> tuple[Any, ...]:
     return 1, None, None, vector.toArray()
 
 
+def _of_times(cells: Sequence[Any], from_pandas: bool) -> pa.Array:
+    """Arrow goes by the first cell: after a date it drops times of day, and it takes numbers for times."""
+    types = set(map(type, cells))
+    if len(types) > 1:  # None and NaN, mostly
+        cells = [None if _is_missing(cell) else cell for cell in cells]
+        types = set(map(type, cells)) - {type(None)}
+    if others := sorted(kind.__name__ for kind in types if not issubclass(kind, _TIMES)):
+        raise ValueError(f"it has times beside values of type {others[0]}")
+    if datetime.date in types and len(types) > 1:
+        midnight = datetime.time()
+        cells = [datetime.datetime.combine(c, midnight) if type(c) is datetime.date else c for c in cells]
+    if any(issubclass(kind, datetime.datetime) for kind in types):
+        zones = {cell.tzinfo is None for cell in cells if isinstance(cell, datetime.datetime)}
+        if len(zones) > 1:
+            raise ValueError("some of its times have a zone and some have none")
+    return pa.array(cells, from_pandas=from_pandas)
+
+
+def _of_objects(cells: Sequence[Any], from_pandas: bool) -> pa.Array:
+    array = pa.array(cells, from_pandas=from_pandas)
+    type = array.type
+    if not type.num_fields or is_too_deep(type):
+        return array
+    if not any(pa.types.is_temporal(leaf.type) for leaf in leaves_of(pa.field("", type))):
+        return array
+    rows = [cell if valid else None for cell, valid in zip(cells, array.is_valid().to_pylist(), strict=True)]
+    if is_list(type):
+        items = [item for row in rows if row is not None for item in row]
+        mended = from_cells(items, from_pandas)
+        return array if mended.type == type.value_type else with_values(array, mended)
+    names = [field.name for field in type]
+    fields = [from_cells([row.get(name) if row else None for row in rows], from_pandas) for name in names]
+    return pa.StructArray.from_arrays(fields, names, mask=array.is_null())
+
+
 def from_cells(cells: Sequence[Any], from_pandas: bool) -> pa.Array:
     """With `from_pandas`, NaN is null."""
     first = next((cell for cell in cells if not _is_missing(cell)), None)
     if type(first).__name__ in ("DenseVector", "SparseVector"):  # What Spark's toPandas() leaves.
         return pa.array([None if _is_missing(cell) else _vector_fields(cell) for cell in cells], _VECTOR)
+    if isinstance(first, _TIMES) and getattr(cells, "dtype", object) == np.object_:
+        return _of_times(cells, from_pandas)
     if getattr(first, "ndim", 0) == 0 or getattr(first, "dtype", None) == np.object_:
-        return pa.array(cells, from_pandas=from_pandas)
+        return _of_objects(cells, from_pandas)
     missing = [_is_missing(cell) for cell in cells]
     arrays = [
         cell if isinstance(cell, np.ma.MaskedArray) else np.asarray(cell)
@@ -66,6 +106,16 @@ def from_cells(cells: Sequence[Any], from_pandas: bool) -> pa.Array:
         if not _is_missing(cell)
     ]
     return _nest(arrays, missing, from_pandas)
+
+
+def _described(name: str, array: pa.Array, source: Any) -> tuple[pa.Field, pa.Array]:
+    """A pandas category declares its order. With no categories, its type is only a guess."""
+    categories = getattr(getattr(source, "dtype", None), "categories", None)
+    if categories is None:
+        return pa.field(name, array.type), array
+    if len(categories) == 0:
+        return pa.field(name, pa.null()), pa.nulls(len(array))
+    return marked(pa.field(name, array.type), DECLARED), array
 
 
 def from_dict(columns: Mapping[str, Any]) -> pa.Table:
@@ -82,7 +132,7 @@ def from_dict(columns: Mapping[str, Any]) -> pa.Table:
         except _CONVERSION_ERRORS as error:
             converted.append(unusable(name, f"cannot be converted to Arrow: {error}", len(values)))
         else:
-            converted.append((pa.field(name, array.type), array))
+            converted.append(_described(name, array, values))
     return table_of(converted)
 
 
@@ -105,7 +155,7 @@ def _from_series(name: str, series: Any) -> tuple[pa.Field, pa.Array | pa.Chunke
         )
     except _CONVERSION_ERRORS as error:
         return unusable(name, f"cannot be converted from pandas: {error}", len(series))
-    return pa.field(name, array.type), array
+    return _described(name, array, series)
 
 
 def pandas_names(frame: Any) -> list[str]:

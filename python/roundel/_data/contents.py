@@ -10,11 +10,12 @@ from roundel._core import data as core
 from roundel._data.admit import admit
 from roundel._data.balance import balance
 from roundel._data.convert import pack
+from roundel._data.encoding import Encoding
 from roundel._data.layout import Output
 from roundel._data.memory import piece_bytes, release_unused
 from roundel._data.part import IN_PLACE
 from roundel._data.peers import Peers, Steps
-from roundel._data.profile import Profiles, add_batch, merge_all, only_categories
+from roundel._data.profile import Profiles, add_batch, merge_all, only_categories, profile_again, settle_codes
 from roundel._data.schema import conform, unify
 from roundel._data.spill import deserialize, serialize
 from roundel._data.store import Piece, Store, compact, cut
@@ -105,11 +106,10 @@ class Builder:
             dict(zip(s.names, s.types, strict=True)) != {f.name: f.type for f in schema}
             for _, s in self._schemas
         ):
-            # A column of nulls has turned out to have a type.
-            self._profiles = only_categories(self._profiles)
-            for piece in self._pieces:
-                add_batch(self._profiles, conform(piece.read(), schema))
+            # The parts' types differ, as when a column of nulls has turned out to have one.
+            self._profiles = profile_again(self._profiles, (conform(p.read(), schema) for p in self._pieces))
         profiles = merge_all((yield self._profiles))
+        settle_codes(profiles, schema)
 
         if balanced:
             counts = yield from balance(self._pieces, self._store, counts, peers)
@@ -131,3 +131,18 @@ class Builder:
             entropies[0],
             sample,
         )
+
+
+def recoded(contents: Contents, encoding: Encoding) -> Steps[Contents]:
+    """The same rows on the same ranks, in the types that `encoding` gives them."""
+    changed = {(field.name, *path) for field in contents.schema for path in encoding.changes(field)}
+    if not changed:
+        return contents
+    contents.store.make_room(contents.store.resident)
+    builder = Builder(
+        contents.limit, {path: p for path, p in contents.profiles.items() if path not in changed}
+    )
+    builder.add(map(encoding.apply, contents.batches()))
+    result = yield from builder.finish(contents.peers, contents.balanced)
+    result.check = contents.check
+    return result

@@ -1,7 +1,7 @@
 """From what the user asks for, and what the columns hold, to the layout of packed rows."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from roundel._core import data as core
 from roundel._core.data import MAX_ROW_BYTES, RAGGED
-from roundel._data.casts import check_cast, common_dtype, dtype_name, scalar_for
-from roundel._data.leaves import Kind, Leaf, codes_of, extract
+from roundel._data.casts import check_cast, common_dtype, dtype_name, is_integer, scalar_for
+from roundel._data.leaves import Kind, Leaf, Recoder, extract
 from roundel._data.profile import Profile, Profiles
 from roundel._data.schema import Columns, check_leaf, find, no_such, outputs_of
 
@@ -29,6 +29,7 @@ class Request:
     fill_null: Any = None
     cast_hint: str | None = None
     strings: bool = False  # Whether a transform is there to take them.
+    coded: Collection[str] = ()  # Outputs that a transform hands on to an integer dtype.
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,14 @@ class Field:
     sparse: bool = False
     fill: Any = 0
     categories: pa.Array | None = field(default=None, repr=False)
+    _recode: Recoder = field(default_factory=Recoder, repr=False, compare=False)
 
     def array(self, batch: pa.RecordBatch) -> pa.Array:
         return extract(batch.column(self.leaf.path[0]), self.leaf, self._finish)
 
     def _finish(self, array: pa.Array) -> pa.Array:
         if self.categories is not None:
-            codes = codes_of(array, self.categories)
+            codes = self._recode(array, self.categories)
             if codes.null_count and len(new := array.filter(codes.is_null()).dictionary_decode().drop_null()):
                 raise ValueError(
                     f"column {self.leaf.name!r} has the category {new[0].as_py()!r}, "
@@ -133,7 +135,10 @@ class Planner:
 
     def _output(self, name: str, columns: str | list[str]) -> Output:
         request = self._request
+        given = request.dtypes.get(name)
         leaves = self._leaves(columns)
+        if name not in request.coded and (given is None or not is_integer(dtype_name(given))):
+            leaves = [leaf if self._profile(leaf).is_pinned else leaf.values or leaf for leaf in leaves]
         is_alone = isinstance(columns, str) and len(leaves) == 1
         for leaf in leaves:
             check_leaf(leaf, self._schema, request.strings and is_alone)
@@ -143,7 +148,6 @@ class Planner:
             dims = (RAGGED,) * (len(leaves[0].dims) + 1)
             return Output(name, "uint8", dims, (Field(leaves[0], dims, fill=self._fill(leaves[0], "uint8")),))
 
-        given = request.dtypes.get(name)
         dtype = common_dtype(leaf.dtype for leaf in leaves) if given is None else dtype_name(given)
         needs = None if is_alone else "be laid beside other columns"
         needs = f"take the shape {list(request.shapes[name])}" if name in request.shapes else needs

@@ -1,7 +1,7 @@
 """A column taken apart into leaves: one for each struct field, each a kind of value under some lists."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 import numpy as np
@@ -38,6 +38,13 @@ class Leaf:
     @property
     def is_string(self) -> bool:
         return self.kind in (Kind.TEXT, Kind.BYTES)
+
+    @property
+    def values(self) -> "Leaf | None":
+        """For a category of numbers, the leaf that gives those in place of codes."""
+        if self.kind is not Kind.CATEGORY or _kind_of(self.type.value_type) is not Kind.NUMBER:
+            return None
+        return replace(self, type=self.type.value_type, kind=Kind.NUMBER)
 
     @property
     def dtype(self) -> str:
@@ -140,12 +147,44 @@ def _storage_of(array: pa.Array) -> pa.Array:
     return with_values(array.storage, array.storage.flatten().take((starts[:, None] + order).ravel()))
 
 
+def rewritten(array: pa.Array, changes: Mapping[tuple[str, ...], Callable[[pa.Array], pa.Array]]) -> pa.Array:
+    """A column with the values of some leaves changed. Each is named by its struct fields, if any."""
+    type = array.type
+    if not changes:
+        return array
+    if is_extension(type):
+        return rewritten(_storage_of(array), changes)
+    if is_list(type):
+        return with_values(array, rewritten(array.flatten(), changes))
+    if not pa.types.is_struct(type):
+        return changes[()](array)
+    names = [field.name for field in type]
+    children = [
+        rewritten(child, {path[1:]: change for path, change in changes.items() if path[0] == name})
+        for name, child in zip(names, array.flatten(), strict=True)
+    ]
+    return pa.StructArray.from_arrays(children, names, mask=array.is_null())
+
+
+class Recoder:
+    """Gives each value's place in the same `categories`. Most batches have the dictionary of the last."""
+
+    def __init__(self) -> None:
+        self._dictionary = self._places = pa.nulls(0)
+
+    def __call__(self, array: pa.DictionaryArray, categories: pa.Array) -> pa.Array:
+        if array.dictionary.equals(categories):
+            return array.indices
+        if not len(self._places) or not array.dictionary.equals(self._dictionary):
+            self._dictionary = array.dictionary
+            values = array.dictionary.cast(categories.type)
+            self._places = pc.index_in(values, value_set=categories, skip_nulls=True)
+        return self._places.take(array.indices)
+
+
 def codes_of(array: pa.DictionaryArray, categories: pa.Array) -> pa.Array:
     """Each value's place in `categories`."""
-    if array.dictionary.equals(categories):
-        return array.indices
-    places = pc.index_in(array.dictionary.cast(categories.type), value_set=categories, skip_nulls=True)
-    return places.take(array.indices)
+    return Recoder()(array, categories)
 
 
 def extract(column: pa.Array, leaf: Leaf, finish: Callable[[pa.Array], pa.Array] | None = None) -> pa.Array:
@@ -162,9 +201,10 @@ def extract(column: pa.Array, leaf: Leaf, finish: Callable[[pa.Array], pa.Array]
         if path:
             return descend(array.flatten()[type.get_field_index(path[0])], path[1:])
         if leaf.kind is Kind.NUMBER:
-            return array.cast(_number_type(type))
+            array = array.dictionary_decode() if pa.types.is_dictionary(type) else array
+            return array if _is_plain(array.type) else array.cast(_number_type(array.type))
         if pa.types.is_fixed_size_binary(type):
-            array = array.cast(pa.large_binary())
+            array = pa.concat_arrays([array]).cast(pa.large_binary())  # pyarrow 15 crashes on a slice.
         return finish(array) if finish else array
 
     return column if is_simple(column.type) else descend(column, leaf.path[1:])

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from roundel._core import data as core
-from roundel._data.casts import dtype_name
+from roundel._data.casts import dtype_name, is_integer
 from roundel._data.contents import Contents
 from roundel._data.device import Destination
 from roundel._data.formats import array_maker, check_format
@@ -94,9 +94,9 @@ class Loader:
         before = request
         if is_transformed:
             # Dtypes and shapes are taken afterwards, and so is padding if rows are transformed.
-            before = replace(
-                request, dtypes={}, shapes={}, pad={} if row_transform else request.pad, strings=True
-            )
+            coded = [name for name, dtype in dtypes.items() if is_integer(dtype)]
+            padding = {} if row_transform else request.pad
+            before = replace(request, dtypes={}, shapes={}, pad=padding, strings=True, coded=coded)
         outputs = Planner(contents.schema, contents.profiles, sum(self._counts), before).outputs()
         self._transforms = None
         if is_transformed:

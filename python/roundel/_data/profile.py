@@ -4,12 +4,15 @@ Ranks merge their profiles while a shard is built. A loader then needs no commun
 shapes and codes on every rank, and to raise the same errors.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from roundel._core import data as core
 from roundel._data.leaves import Kind, Leaf, codes_of, extract, leaves_of
+from roundel._data.marks import is_declared
 
 
 def significant_bits(number: int) -> int:
@@ -31,7 +34,11 @@ class Profile:
     infinite: bool = False
     nan: bool = False
     problem: str | None = None
+
     dictionaries: list[pa.Array] = field(default_factory=list)
+    is_uniform: bool = True  # Whether they have all been the same.
+    codes: pa.Array | None = None  # The categories in the order of their codes, once that is settled.
+    is_pinned: bool = False  # Whether even numbers give codes, whatever their dtype.
 
     @classmethod
     def of_array(cls, array: pa.Array) -> "Profile":
@@ -60,40 +67,53 @@ class Profile:
             self.lengths[level] = (
                 (min(*ours, *theirs), max(*ours, *theirs)) if ours and theirs else ours or theirs
             )
-        for dictionary in other.dictionaries:
-            self.add_categories(dictionary)
+        self.is_uniform &= other.is_uniform
+        self.is_pinned |= other.is_pinned
+        self.codes = other.codes if self.codes is None else self.codes
+        if other.dictionaries:
+            self.add_categories(other.as_seen())
 
     def add_categories(self, dictionary: pa.Array) -> None:
         known = self.dictionaries
-        if not known or not known[-1].equals(dictionary):
+        if not known or not len(known[-1]):
+            known[-1:] = [dictionary]
+        elif len(dictionary) and not _are_equal(known[-1], dictionary):
+            self.is_uniform = False
             known.append(dictionary)
             if len(known) > 32 or sum(map(len, known)) > 3 * len(known[0]):
-                self.categories()
+                self.as_seen()
 
     def categories(self) -> pa.Array:
-        """A dictionary column's values, in order of first appearance in the dictionaries."""
+        """A dictionary column's values. A value's place is its code."""
+        return self.as_seen() if self.codes is None else self.codes
+
+    def as_seen(self) -> pa.Array:
+        """Those values in order of first appearance, which depends on how the rows were partitioned."""
         known = self.dictionaries
-        if len(known) != 1:
-            type = next((values.type for values in reversed(known) if len(values)), pa.null())
-            known[:] = [
-                pa.chunked_array([values.cast(type) for values in known if len(values)], type).unique()
-            ]
+        if len(known) > 1:
+            known[:] = [pa.chunked_array([values.cast(known[-1].type) for values in known]).unique()]
         return known[0]
+
+
+def _are_equal(a: pa.Array, b: pa.Array) -> bool:
+    return len(a) == len(b) and bool(a.cast(b.type).equals(b))
 
 
 Profiles = dict[tuple[str, ...], Profile]
 
 
 def _add_leaf(profile: Profile, column: pa.Array, leaf: Leaf) -> None:
+    """A category of numbers is profiled by those. What its codes need follows from their count."""
+
     def note_categories(array: pa.DictionaryArray) -> pa.Array:
         known = array.dictionary.drop_null()
-        if not profile.dictionaries or not known.equals(profile.dictionaries[-1]):
+        if profile.codes is None and not (profile.dictionaries and known.equals(profile.dictionaries[-1])):
             profile.add_categories(known.unique())
         return codes_of(array, known)
 
     try:
-        finish = note_categories if leaf.kind is Kind.CATEGORY else None
-        profile.merge(Profile.of_array(extract(column, leaf, finish)))
+        array = extract(column, leaf, note_categories if leaf.kind is Kind.CATEGORY else None)
+        profile.merge(Profile.of_array(extract(column, values) if (values := leaf.values) else array))
     except (ValueError, pa.ArrowException) as error:
         profile.problem = f"cannot be read: {error}"
 
@@ -114,6 +134,34 @@ def merge_all(parts: list[Profiles]) -> Profiles:
     return merged
 
 
+def settle_codes(profiles: Profiles, schema: pa.Schema) -> None:
+    """Categories are sorted by value, unless every part of the table declares the same order."""
+    for column in schema:
+        for leaf in leaves_of(column):
+            profile = profiles.get(leaf.path)
+            if leaf.kind is Kind.CATEGORY and profile and profile.dictionaries and profile.codes is None:
+                values = profile.as_seen()
+                if len(values) > 1 and not (profile.is_uniform and is_declared(leaf, column)):
+                    values = values.take(pc.sort_indices(values))
+                profile.codes = values
+
+
 def only_categories(profiles: Profiles) -> Profiles:
     """Where to start a new profile of the same columns from, so that their codes stay as they are."""
-    return {path: Profile(dictionaries=[p.categories()]) for path, p in profiles.items() if p.dictionaries}
+    return {
+        path: Profile(
+            dictionaries=[p.as_seen()], is_uniform=p.is_uniform, codes=p.codes, is_pinned=p.is_pinned
+        )
+        for path, p in profiles.items()
+        if p.dictionaries
+    }
+
+
+def profile_again(profiles: Profiles, batches: Iterable[pa.RecordBatch]) -> Profiles:
+    """For the same rows in other types. Spilling has cut their dictionaries, which says nothing of order."""
+    again = only_categories(profiles)
+    for batch in batches:
+        add_batch(again, batch)
+    for path in again.keys() & profiles.keys():
+        again[path].is_uniform = profiles[path].is_uniform
+    return again

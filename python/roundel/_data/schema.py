@@ -6,11 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from roundel._core.data import MAX_NESTING
 from roundel._data.admit import is_too_deep, problem_of
-from roundel._data.leaves import Kind, Leaf, is_list, leaves_of
+from roundel._data.leaves import Kind, Leaf, is_list, leaves_of, rewritten
+from roundel._data.marks import DECLARED
 
 Columns = Iterable[str] | Mapping[str, str | Sequence[str]] | None
 
@@ -18,6 +20,8 @@ Columns = Iterable[str] | Mapping[str, str | Sequence[str]] | None
 ANY_CASE = b"roundel:any_case"
 # Field metadata: why a column that may have been meant as numbers is text.
 NOTE = b"roundel:note"
+
+_TIME_UNITS = ("s", "ms", "us", "ns")
 
 
 def fold(name: str) -> str:
@@ -115,23 +119,71 @@ def check_leaf(leaf: Leaf, schema: pa.Schema, strings: bool) -> None:
         )
 
 
-def check_types(schema: pa.Schema, columns: Iterable[str], strings: bool = False) -> None:
-    """Raise ValueError unless tensors can hold these columns. With `strings`, a transform takes those."""
-    for name in columns:
-        for leaf in find(name, schema):
-            check_leaf(leaf, schema, strings)
+def _common_number(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
+    types = pa.types
+    if types.is_integer(a) and types.is_integer(b):
+        return pa.from_numpy_dtype(np.result_type(str(a), str(b)))
+    if all(types.is_integer(type) or types.is_floating(type) for type in (a, b)):
+        return pa.float64()
+    if types.is_decimal(a) and types.is_decimal(b):
+        scale = max(a.scale, b.scale)
+        digits = scale + max(a.precision - a.scale, b.precision - b.scale)
+        return (pa.decimal128 if digits <= 38 else pa.decimal256)(min(digits, 76), scale)
+    return None
 
 
-def _are_alike(a: pa.DataType, b: pa.DataType) -> bool:
-    """Equal but for nullability, the width of offsets or indices, and parts that hold only nulls."""
-    if a == b or pa.types.is_null(a) or pa.types.is_null(b):
-        return True
-    if (is_list(a) and is_list(b)) or (pa.types.is_dictionary(a) and pa.types.is_dictionary(b)):
-        return _are_alike(a.value_type, b.value_type)
-    if pa.types.is_struct(a) and pa.types.is_struct(b):
-        same_names = [field.name for field in a] == [field.name for field in b]
-        return same_names and all(_are_alike(x.type, y.type) for x, y in zip(a, b, strict=True))
-    return str(a).removeprefix("large_") == str(b).removeprefix("large_")
+def _common_time(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
+    types = pa.types
+    unit = max((getattr(type, "unit", "s") for type in (a, b)), key=_TIME_UNITS.index)
+    if types.is_duration(a) and types.is_duration(b):
+        return pa.duration(unit)
+    if types.is_date(a) and types.is_date(b):
+        return pa.date64()
+    if all(types.is_date(type) or types.is_timestamp(type) for type in (a, b)):
+        zones = {getattr(type, "tz", None) for type in (a, b)}
+        if len(zones) == 1 or None not in zones:
+            return pa.timestamp(unit, zones.pop() if len(zones) == 1 else "UTC")
+    return None
+
+
+def _common_type(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
+    """A type in which the values of both mean what they did.
+
+    Writers choose a type from the rows at hand, so that one null makes floats of a part's integers.
+    """
+    types = pa.types
+    if a == b or types.is_null(a) or types.is_null(b):
+        return b if types.is_null(a) else a
+    if is_list(a) and is_list(b):
+        if (item := _common_type(a.value_type, b.value_type)) is None:
+            return None
+        if types.is_large_list(a) or types.is_large_list(b):
+            return pa.large_list(item)
+        sizes = {getattr(type, "list_size", -1) for type in (a, b)}
+        return pa.list_(item, sizes.pop() if len(sizes) == 1 else -1)
+    if types.is_struct(a) and types.is_struct(b):
+        if [field.name for field in a] != [field.name for field in b]:
+            return None
+        fields = [(x.name, _common_type(x.type, y.type)) for x, y in zip(a, b, strict=True)]
+        return None if any(type is None for _, type in fields) else pa.struct(fields)
+    if types.is_dictionary(a) or types.is_dictionary(b):
+        values = _common_type(*(type.value_type if types.is_dictionary(type) else type for type in (a, b)))
+        ordered = all(getattr(type, "ordered", False) for type in (a, b))
+        return None if values is None else pa.dictionary(pa.int32(), values, ordered)
+    if str(a).removeprefix("large_") == str(b).removeprefix("large_"):
+        return a if str(a).startswith("large_") else b
+    return _common_number(a, b) or _common_time(a, b)
+
+
+def _common_field(a: pa.Field, b: pa.Field) -> pa.Field | None:
+    if (type := _common_type(a.type, b.type)) is None:
+        return None
+    if pa.types.is_null(a.type) or pa.types.is_null(b.type):
+        return (b if pa.types.is_null(a.type) else a).with_nullable(True)
+    metadata = dict(a.metadata or {})
+    if DECLARED not in (b.metadata or {}):
+        metadata.pop(DECLARED, None)
+    return pa.field(a.name, type, metadata=metadata or None)
 
 
 def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
@@ -146,26 +198,39 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
             raise ValueError(f"the columns differ: {has} has {name!r} and {lacks} does not")
         for field in other:
             seen_at, seen = fields[field.name]
-            if problem_of(seen) or (seen.type == field.type and not problem_of(field)):
+            if problem_of(seen) or seen.equals(field, check_metadata=True):
                 continue
-            if not problem_of(field):
-                if not _are_alike(seen.type, field.type):
-                    raise ValueError(
-                        f"column {field.name!r} is {seen.type} in {seen_at} but {field.type} in {place}"
-                    )
-                pair = [pa.schema([seen]), pa.schema([field])]
-                field = pa.unify_schemas(pair, promote_options="permissive").field(0)
-            fields[field.name] = (place, field)
+            if (common := field if problem_of(field) else _common_field(seen, field)) is None:
+                raise ValueError(
+                    f"column {field.name!r} is {seen.type} in {seen_at} but {field.type} in {place}"
+                )
+            fields[field.name] = (seen_at if common.type == seen.type else place, common)
     return pa.schema(field for _, field in fields.values())
+
+
+def _cast(column: pa.Array, field: pa.Field) -> pa.Array:
+    if column.type == field.type:
+        return column
+    if pa.types.is_null(field.type) or pa.types.is_null(column.type):
+        return pa.nulls(len(column), field.type)
+    plain = {leaf.path for leaf in leaves_of(field.with_type(column.type)) if leaf.kind is not Kind.CATEGORY}
+    encode = {
+        leaf.path[1:]: lambda values, type=leaf.type.value_type: values.cast(type).dictionary_encode()
+        for leaf in leaves_of(field)
+        if leaf.kind is Kind.CATEGORY and leaf.path in plain
+    }
+    try:
+        return rewritten(column, encode).cast(field.type)
+    except pa.ArrowException as error:
+        raise ValueError(
+            f"column {field.name!r} is {column.type} in one part of the table, and {field.type} must hold "
+            f"all the parts: {error}"
+        ) from None
 
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     """The columns that `schema` lists, with the types that unify() gave them."""
     if batch.schema.equals(schema):
         return batch
-    columns = []
-    for field in schema:
-        column = batch.column(field.name)
-        is_null = pa.types.is_null(field.type) or pa.types.is_null(column.type)
-        columns.append(pa.nulls(len(batch), field.type) if is_null else column.cast(field.type))
+    columns = [_cast(batch.column(field.name), field) for field in schema]
     return pa.RecordBatch.from_arrays(columns, schema=schema)

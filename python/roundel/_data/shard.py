@@ -1,17 +1,20 @@
 """One rank's share of a table."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pyarrow as pa
 
-from roundel._data.admit import problem_of
-from roundel._data.contents import Builder, Contents
-from roundel._data.leaves import Kind, codes_of
+from roundel._data.admit import batch_of, problem_of
+from roundel._data.contents import Builder, Contents, recoded
+from roundel._data.encoding import Encoding
+from roundel._data.leaves import Kind, Recoder
 from roundel._data.loader import Loader, make_loader
 from roundel._data.memory import piece_bytes, resolve_limit
 from roundel._data.peers import Peers, Steps
+from roundel._data.profile import Profiles
 from roundel._data.schema import Columns, find
 from roundel._data.sources import open_part
 
@@ -116,11 +119,12 @@ class Shard:
             if problem := problem_of(field):
                 warnings.warn(f"column {field.name!r} is left out: it {problem}", stacklevel=3)
         schema = self._usable_schema()
+        recoders: dict[str, Recoder] = defaultdict(Recoder)
         for batch in self._contents.batches(schema):
-            columns = [self._with_shared_codes(name, batch.column(name)) for name in schema.names]
-            yield pa.RecordBatch.from_arrays(columns, schema.names)
+            columns = [self._with_shared_codes(n, batch.column(n), recoders[n]) for n in schema.names]
+            yield batch_of([(f.with_type(c.type), c) for f, c in zip(schema, columns, strict=True)])
 
-    def _with_shared_codes(self, name: str, column: pa.Array) -> pa.Array:
+    def _with_shared_codes(self, name: str, column: pa.Array, codes_of: Recoder) -> pa.Array:
         profile = self._contents.profiles.get((name,))
         if not pa.types.is_dictionary(column.type) or not profile or not profile.dictionaries:
             return column
@@ -155,6 +159,7 @@ class Shard:
             columns: A list of names, or a dict from an output's name to a column or to a list of columns laid
                 side by side. A struct's field is named "column.field". By default, every column.
             dtypes: A dtype for some or all outputs. A conversion that would change an integer is an error.
+                A category of numbers gives its codes for an integer dtype, and otherwise its values.
             shuffle: Use a new order in each epoch.
             seed: With the epoch, decides that order. By default one is drawn.
             drop_last: Take only full batches, as many as the smallest shard has.
@@ -182,3 +187,15 @@ class Shard:
             row_transform=row_transform,
             device=device,
         )
+
+
+def recode_shard(shard: Shard, encoding: Encoding) -> Shard:
+    """The same rows in the types that `encoding` gives them. Collective."""
+    result = Shard.__new__(Shard)
+    result._contents = shard._contents.peers.run(recoded(shard._contents, encoding))
+    return result
+
+
+def profiles_of(shard: Shard) -> Profiles:
+    """What the columns hold on all ranks. The shard's loaders go by these."""
+    return shard._contents.profiles

@@ -9,7 +9,9 @@ import pyarrow as pa
 from roundel._data.admit import table_of, unusable
 from roundel._data.cells import from_dict, from_pandas, pandas_names
 from roundel._data.files import is_path, open_files
+from roundel._data.files.commits import check_dataset
 from roundel._data.handoff import hand_off
+from roundel._data.marks import DECLARED, declared_orders, marked, with_declared_order
 from roundel._data.memory import default_limit, piece_bytes
 from roundel._data.part import Part
 from roundel._data.peers import Peers
@@ -51,6 +53,7 @@ def _from_polars(frame: Any, columns: Columns) -> pa.Table:
                 raise TypeError("it holds Python objects")
             array = pa.chunked_array([series.to_arrow()])
             field = pa.field(series.name, array.type)
+            field = marked(field, DECLARED) if series.dtype == polars.Enum else field
         except (pa.ArrowException, TypeError) as error:
             field, array = unusable(series.name, f"cannot be converted from Polars: {error}", len(frame))
         converted.append((field, array))
@@ -84,18 +87,20 @@ def _open(data: Any, columns: Columns) -> tuple[pa.Schema | None, Iterator[pa.Re
     elif is_a(data, "polars", "DataFrame") or is_a(data, "polars", "LazyFrame"):
         data = _from_polars(data, columns)
     elif is_a(data, "pyarrow.dataset", "Dataset"):
+        check_dataset(data)
         data = data.scanner(columns=needed(columns, data.schema.names)).to_reader()
     elif isinstance(data, Mapping):
         data = _from_mapping(data, columns)
     data = rereadable(data)
 
     if isinstance(data, pa.Table | pa.RecordBatch):
-        data = select(data, columns)
+        data = with_declared_order(select(data, columns))
         return data.schema, iter(data.to_batches() if isinstance(data, pa.Table) else [data])
     if hasattr(data, "__arrow_c_stream__"):
         reader = data if isinstance(data, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(data)
         indices = positions_of(choose(columns, reader.schema), reader.schema)
-        return pa.schema(map(reader.schema.field, indices)), (batch.select(indices) for batch in reader)
+        schema = pa.schema(map(declared_orders(reader.schema).field, indices))
+        return schema, (batch.select(indices) for batch in reader)
     if isinstance(data, Iterator | list | tuple):
         return None, (batch for item in data for batch in _open(item, columns)[1])
     raise TypeError(
@@ -148,7 +153,7 @@ def schema_of(df: Any) -> pa.Schema:
 
         return _driver.schema_of(df)
     if is_a(df, "pyarrow.dataset", "Dataset"):
-        return df.schema
+        return declared_orders(df.schema)
     if is_a(df, "pandas", "DataFrame"):
         df = df.head(_SCHEMA_SAMPLE_ROWS)
     elif is_a(df, "polars", "LazyFrame") or is_a(df, "duckdb", "DuckDBPyRelation"):

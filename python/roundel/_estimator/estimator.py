@@ -101,7 +101,9 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
         schema = schema_of(df, self.backend)
         if is_void(df, schema):
             raise ValueError("the data has zero rows")
-        check_schema(schema, plan.tensors, transformed=plan.transformation is not None)
+        check = functools.partial(check_schema, schema, plan.tensors, plan.transformation is not None)
+        if plan.file is None or self.run_id is None:  # else a checkpoint may have codes for plain strings
+            check()
         columns = columns_of(plan.tensors, schema)
         if isinstance(plan.validation, str):
             columns = choose([*columns, plan.validation], schema)
@@ -113,6 +115,7 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
 
         def attempt(plan: Plan, receiver: Receiver) -> list[Outcome]:
             nonlocal df
+            check(coded=plan.start.encodings.get("categories", ()))
             may_read_again = plan.max_restarts or (plan.warm_start and plan.resume_from)
             if may_read_again and isinstance(df, pa.RecordBatchReader | Iterator):
                 df = to_table(df, columns)  # a stream gives its rows only once
@@ -157,8 +160,7 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
             transformation_fn=self.transformation_fn,
             _metadata={
                 "outputs": describe_outputs(outcomes[0].schema, labels, sizes) if sizes else [],
-                "categories": outcomes[0].categories,
-                "units": outcomes[0].units,
+                **outcomes[0].columns,
                 "transformation": transformation.record(plan.features, [o.transformation for o in outcomes]),
             },
         )

@@ -11,12 +11,12 @@ import pyarrow as pa
 from roundel._dispatch import schema_of
 from roundel._estimator import checks, curves
 from roundel._estimator.archive import Saveable
-from roundel._estimator.encodings import check_units, units_of
+from roundel._estimator.encodings import for_transform
 from roundel._estimator.frames import append_predictions, is_void, open_frame
 from roundel._estimator.outputs import OutputColumn, describe_outputs
 from roundel._estimator.params import parameter
 from roundel._estimator.predictor import Network, Predictor
-from roundel._estimator.tensors import TensorSpec, check_features, columns_of, feature_specs
+from roundel._estimator.tensors import TensorSpec, columns_of, feature_specs
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -64,9 +64,7 @@ class Model(Saveable):
         schema = schema_of(opened)
         if is_void(df, schema):
             return df
-        numeric = self._check_text(schema, features)
-        categories = check_features(schema, numeric, (self._metadata or {}).get("categories"))
-        check_units((self._metadata or {}).get("units", {}), units_of(numeric, schema))
+        encoding = for_transform(schema, self._check_text(schema, features), self._metadata)
         for name in names:
             if name in schema.names or names.count(name) > 1:
                 raise ValueError(f"there is already a column {name!r}; choose other names with setOutputCols")
@@ -75,7 +73,7 @@ class Model(Saveable):
         outputs = [OutputColumn(name, **output) for name, output in zip(names, described, strict=True)]
         batch_size = checks.whole("batch_size", self.batch_size)
         predictor = self._predictor_class(features)(
-            network, features, categories, columns_of(features, schema), outputs, batch_size
+            network, features, encoding, columns_of(features, schema), outputs, batch_size
         )
         return append_predictions(df, opened, predictor)
 

@@ -1,51 +1,83 @@
 """The frames that `fit_on_parquet` trains on: a store's training files, and perhaps its validation files."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from roundel._data.schema import choose
+from roundel._data.admit import problem_of
+from roundel._data.files.commits import Commits
+from roundel._data.files.locate import File, Format, expand, format_of
+from roundel._data.files.parquet import ParquetPart
+from roundel._data.memory import default_limit, piece_bytes
+from roundel._data.peers import Peers
+from roundel._data.schema import conform, unify
 from roundel._estimator.store import FilesystemStore
 
 HELD_OUT = "_roundel_validation"  # the column that marks the rows of the validation files
 
 
-def locate(store: FilesystemStore, dataset_idx: int | None, validation: bool) -> list[str]:
-    """Return the training path, and then the validation path if there is to be one."""
-    paths = [store.get_train_data_path(dataset_idx), store.get_val_data_path(dataset_idx)][: 1 + validation]
-    for path in paths:
-        if not store.is_parquet_dataset(path):
-            raise ValueError(f"fit_on_parquet found no Parquet files at {path}")
-    return paths
+class Folder(NamedTuple):
+    """One of a store's data paths."""
+
+    url: str
+    files: list[File]  # those that hold its current rows
+    is_streamed: bool  # whether a Spark streaming query's log has chosen them
 
 
-def read_here(store: FilesystemStore, paths: list[str], columns: list[str]) -> pa.RecordBatchReader:
+def locate(store: FilesystemStore, dataset_idx: int | None, validation: bool) -> list[Folder]:
+    """Return the training files, and then the validation files if there are to be any."""
+    urls = [store.get_train_data_path(dataset_idx), store.get_val_data_path(dataset_idx)][: 1 + validation]
+    filesystem, folders = store.fs, []
+    for url in urls:
+        path, commits = store.get_localized_path(url), Commits(filesystem)
+        files = expand(filesystem, path, commits) if filesystem.exists(path) else []
+        if not files or any(format_of(file) is not Format.PARQUET for file in files):
+            raise ValueError(f"fit_on_parquet found no Parquet files at {url}, or not only those")
+        folders.append(Folder(url, files, commits.met_a_stream))
+    return folders
+
+
+def read_here(store: FilesystemStore, folders: list[Folder], columns: list[str]) -> pa.RecordBatchReader:
     """Return a stream of the rows, for local processes."""
-    datasets = [store._open_parquet(path) for path in paths]
-    names = choose(columns, datasets[0].schema)
-    schema = pa.schema([*map(datasets[0].schema.field, names), (HELD_OUT, pa.bool_())])
+    everything = [file for folder in folders for file in folder.files]
+    parts = [ParquetPart(folder.files, columns, alike=everything) for folder in folders]
+    for part in parts:
+        Peers().run(part.agree(Peers()))
+    common = unify((folder.url, part.whole_schema()) for folder, part in zip(folders, parts, strict=True))
+    schema = common.append(pa.field(HELD_OUT, pa.bool_()))
 
     def batches() -> Iterator[pa.RecordBatch]:
-        for held_out, dataset in enumerate(datasets):
-            for batch in dataset.to_batches(columns=choose(names, dataset.schema)):
+        for held_out, part in enumerate(parts):
+            for batch in part.batches(limit := default_limit(), piece_bytes(limit)):
+                for field in filter(problem_of, batch.schema):
+                    raise ValueError(f"column {field.name!r} {problem_of(field)}")
                 marks = pa.array(np.full(len(batch), bool(held_out)))
-                yield pa.RecordBatch.from_arrays([*batch.columns, marks], schema=schema)
+                yield pa.RecordBatch.from_arrays([*conform(batch, common).columns, marks], schema=schema)
 
     return pa.RecordBatchReader.from_batches(schema, batches())
 
 
-def read_on_spark(store: FilesystemStore, paths: list[str], columns: list[str]) -> Any:
+def read_on_spark(store: FilesystemStore, folders: list[Folder], columns: list[str]) -> Any:
     """Return a DataFrame of the rows. Spark reads only the columns that are used."""
     from pyspark.sql import SparkSession
     from pyspark.sql import functions as sql
 
-    spark = SparkSession.active()
-    # Spark takes a path as a pattern, and has its own name for S3.
-    urls = [path.translate({ord(c): f"\\{c}" for c in "\\*?[]{}"}) for path in paths]
-    urls = ["s3a" + url.removeprefix("s3") if url.startswith("s3://") else url for url in urls]
-    first, *rest = (
-        spark.read.parquet(url).withColumn(HELD_OUT, sql.lit(i > 0)) for i, url in enumerate(urls)
-    )
+    def read(folder: Folder) -> Any:
+        reader, urls = SparkSession.active().read, [folder.url]
+        root = store.get_localized_path(folder.url)
+        # Spark looks for a stream's log only in the very folder that it is given.
+        if folder.is_streamed and folder.files[0].path != root:
+            urls = [folder.url + file.path.removeprefix(root) for file in folder.files]
+            reader = reader.option("basePath", _for_spark(folder.url))
+        escapes = {ord(c): f"\\{c}" for c in "\\*?[]{}"}  # Spark takes a path as a pattern.
+        return reader.parquet(*(_for_spark(url).translate(escapes) for url in urls))
+
+    first, *rest = (read(folder).withColumn(HELD_OUT, sql.lit(i > 0)) for i, folder in enumerate(folders))
     return first.unionByName(rest[0], allowMissingColumns=True) if rest else first
+
+
+def _for_spark(url: str) -> str:
+    """Spark has its own name for S3."""
+    return "s3a" + url.removeprefix("s3") if url.startswith("s3://") else url

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,6 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from roundel._data.convert import to_arrays
+from roundel._data.encoding import Encoding
 from roundel._estimator.outputs import OutputColumn
 from roundel._estimator.tensors import TensorSpec, conversion, explained
 
@@ -32,7 +33,7 @@ class Predictor:
 
     network: Network
     features: Sequence[TensorSpec]
-    categories: Mapping[str, Sequence[Any]]  # what the codes of dictionary columns stood for in training
+    encoding: Encoding  # the codes and the units of training
     columns: list[str]  # those of the frame that hold the features
     outputs: Sequence[OutputColumn]
     batch_size: int
@@ -59,7 +60,7 @@ class Predictor:
         keywords = conversion(self.features)
         for first in range(0, data.num_rows, stride):
             with explained(self.features):
-                converted = to_arrays(data.slice(first, stride), categories=self.categories, **keywords)
+                converted = to_arrays(data.slice(first, stride), encoding=self.encoding, **keywords)
             arrays = list(converted.values())
             for start in range(0, len(arrays[0]), self.batch_size):
                 yield [array[start : start + self.batch_size] for array in arrays]

@@ -59,8 +59,7 @@ class Outcome:
     steps: int = 0  # in an epoch
     output_sizes: list[int] | None = None  # values per row in each output, if this rank saw any
     schema: pa.Schema | None = None  # from all the rows, where the driver inferred types from the first
-    categories: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
-    units: dict[str, str] = dataclasses.field(default_factory=dict)
+    columns: dict[str, Any] = dataclasses.field(default_factory=dict)  # what the features' numbers mean
     transformation: Seen | None = None
     rows: int = 0  # that all ranks have trained on
     times: timing.Times = dataclasses.field(default_factory=dict)
@@ -96,7 +95,9 @@ class Session:
             with self.stopwatch.span(timing.CHECKPOINTS):
                 count, total = fingerprint(shard, [*columns, *flag])
             self.identify(rows={"count": count, "hash": total})
-        self._note_columns(shard)
+        self.outcome.schema = shard.schema
+        shard, self.columns = encodings.settle(shard, plan)
+        self.outcome.columns = self.columns.metadata
         self.validation: Passes | None = None
         self.watch = Watch(plan.features, plan.tensors, start.fit.changed_features)
         keywords = self.watch.over(plan.loader_keywords())
@@ -117,18 +118,6 @@ class Session:
         self.outcome.steps = self.training.steps
         # The steps of the current epoch that the latest checkpoint holds. Training goes on after them.
         self.saved_step = self.training.steps_done
-
-    def _note_columns(self, shard: Shard) -> None:
-        plan, outcome = self.plan, self.outcome
-        outcome.schema = shard.schema
-        outcome.categories = encodings.categories_of(plan.features, shard)
-        outcome.units = encodings.units_of(plan.features, shard.schema)
-        try:
-            self._encodings = encodings.record([*plan.features, *plan.labels], shard, plan.start.encodings)
-        except ValueError as error:
-            raise (
-                OtherFit(str(error)) if plan.resume_from else ValueError(plan.cannot_resume(error))
-            ) from None
 
     def identify(self, **parts: Any) -> None:
         """Add to what this fit is known by, in JSON's types. Raise `OtherFit` if the run has other values."""
@@ -207,7 +196,7 @@ class Session:
             place=self.training.place(),
             epoch_step=steps,
             ranks=state.size(),
-            encodings=self._encodings,
+            encodings=self.columns.record,
             identity=self._identity,
             fit=FitSoFar(
                 plan.start.fit.id, outcome.history, finished, outcome.output_sizes, self.watch.agree()
@@ -245,7 +234,7 @@ def _fit(shard: Shard, plan: Plan, trainer: Trainer) -> Outcome:
         if plan.resume_from is not None:
             with session.resuming():
                 trainer.restore(plan.resume_from)
-    with session.stopwatch.span(timing.COMPUTE):
+    with session.stopwatch.span(timing.COMPUTE), session.columns.blamed():
         if not (hasattr(trainer, "restore") and plan.start.fit.finished):  # OLD PATH
             outcome.result = trainer.train(session)
         seconds[timing.LOADING] += sum(

@@ -186,10 +186,10 @@ class FilesystemStore(Store):
             return False
 
     def get_parquet_dataset(self, path: PathLike) -> "ParquetDataset":
-        """Return pyarrow's view of the Parquet files at `path`."""
-        from pyarrow.parquet import ParquetDataset
+        """Return pyarrow's view of the committed Parquet files at `path`."""
+        from roundel._data.files.parquet import parquet_dataset
 
-        return ParquetDataset(self.get_localized_path(path), filesystem=self.fs)
+        return parquet_dataset(self.fs, self.get_localized_path(path))
 
     def sync_fn(self, run_id: str) -> Callable[[PathLike], None]:
         """Return a function that copies the contents of a local folder into a run's."""

@@ -3,13 +3,12 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from roundel._data.leaves import Kind
-from roundel._data.schema import check_types, choose, find
+from roundel._data.schema import check_leaf, choose, find
 from roundel._estimator import checks
 
 _CAST_HINT = (
@@ -63,28 +62,6 @@ def columns_of(specs: Sequence[TensorSpec], schema: pa.Schema) -> list[str]:
     return choose([spec.column for spec in specs], schema)
 
 
-def check_features(
-    schema: pa.Schema, specs: Sequence[TensorSpec], trained: Mapping[str, list[Any]] | None
-) -> dict[str, list[Any]]:
-    """Check a frame to predict on, and return the categories that it needs.
-
-    `trained` is what `categories_of` gave in the fit, or None for a model that came from no fit.
-    """
-    categories: dict[str, list[Any]] = {}
-    for spec in specs:
-        leaves = find(spec.column, schema)
-        known = {leaf.name: trained[leaf.name] for leaf in leaves if trained and leaf.name in trained}
-        for leaf in leaves:
-            if trained is not None and leaf.kind is Kind.CATEGORY and leaf.name not in known:
-                raise ValueError(
-                    f"column {leaf.name!r} is categorical, but was not in training, so its codes would "
-                    "mean nothing to the model: cast it to the type that it had"
-                )
-        check_schema(schema, [spec], transformed=bool(known))  # Categories may come as plain strings.
-        categories |= known
-    return categories
-
-
 def conversion(
     specs: Sequence[TensorSpec], transformation: Callable[..., Any] | None = None
 ) -> dict[str, Any]:
@@ -108,9 +85,15 @@ def conversion(
     return keywords | {"columns": [spec.column for spec in specs], "row_transform": transform_row}
 
 
-def check_schema(schema: pa.Schema, specs: Sequence[TensorSpec], transformed: bool = False) -> None:
-    """Refuse what the schema alone shows to be wrong: a missing column, its type or its width."""
-    check_types(schema, [spec.column for spec in specs], strings=transformed)
+def check_schema(
+    schema: pa.Schema, specs: Sequence[TensorSpec], transformed: bool = False, coded: Collection[str] = ()
+) -> None:
+    """Refuse what the schema alone shows to be wrong: a missing column, its type or its width.
+
+    The `coded` leaves were categories in training, and so may come as plain strings.
+    """
+    for leaf in (leaf for spec in specs for leaf in find(spec.column, schema)):
+        check_leaf(leaf, schema, strings=transformed or leaf.name in coded)
     for spec in () if transformed else specs:
         width = width_of(spec.column, schema)
         if spec.shape and width is not None and width != math.prod(spec.shape[1:]):

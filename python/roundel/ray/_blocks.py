@@ -10,6 +10,7 @@ import ray
 
 from roundel._data.admit import unusable
 from roundel._data.leaves import is_extension
+from roundel._data.marks import with_declared_order
 from roundel._data.part import Part
 from roundel._data.peers import Peers, Steps
 from roundel._data.schema import Columns, select, unify
@@ -73,7 +74,7 @@ def read_block(block: Any, columns: Columns = None) -> pa.Table:
     for index, field in enumerate(table.schema):
         if is_extension(field.type) and field.type.extension_name.startswith("ray."):
             table = table.set_column(index, *_plain_column(field, table.column(index)))
-    return table.replace_schema_metadata()
+    return with_declared_order(table).replace_schema_metadata()
 
 
 def _plain_column(field: pa.Field, column: pa.ChunkedArray) -> tuple[pa.Field, Any]:

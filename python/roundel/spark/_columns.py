@@ -13,6 +13,7 @@ from pyspark.sql.types import DataType, NullType
 
 from roundel._data import schema as schemas
 from roundel._data.admit import unusable
+from roundel._data.marks import in_zone
 
 # Spark turns one array of many numbers into Arrow in little over half the time that it takes over as many
 # columns. So columns of one numeric type travel as an array, if there are enough to gain by it.
@@ -25,7 +26,11 @@ _ZONE = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_type).pa
 
 def arrow_schema(df: DataFrame) -> pa.Schema:
     """A column that Arrow cannot hold gets the null type, since it is no fault until it is chosen."""
-    return pa.schema([(field.name, _arrow_type(field.dataType)) for field in df.schema])
+    schema = pa.schema([(field.name, _arrow_type(field.dataType)) for field in df.schema])
+    if "timestamp" not in df.schema.simpleString():
+        return schema
+    zone = df.sparkSession.conf.get("spark.sql.session.timeZone")  # toPandas() gives its local times
+    return pa.schema(in_zone(field, str(zone)) for field in schema)
 
 
 def _arrow_type(spark_type: DataType) -> pa.DataType:

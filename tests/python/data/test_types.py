@@ -10,6 +10,7 @@ import pytest
 
 from roundel import Shard
 from roundel._data.convert import to_arrays
+from roundel._data.encoding import CATEGORIES, Encoding
 from support.shards import as_lists, whole
 
 pytestmark = pytest.mark.oldest
@@ -61,7 +62,7 @@ def test_floats_keep_their_type_and_special_values(dtype):
         (pa.array([5], pa.timestamp("ns", "Asia/Tokyo")), "int64", [5]),
         (pa.array([dt.timedelta(seconds=-3)], pa.duration("s")), "int64", [-3]),
         (pa.array([dt.time(0, 1)], pa.time32("s")), "int32", [60]),
-        (pa.array(["b", "a", "b"]).dictionary_encode(), "int64", [0, 1, 0]),
+        (pa.array(["b", "a", "b"]).dictionary_encode(), "int64", [1, 0, 1]),
         (pa.array([[1, 2], [3, 4]], pa.list_(pa.int16(), 2)), "int16", [[1, 2], [3, 4]]),
         (pa.array([[1, 2], [3, 4]], pa.large_list(pa.uint8())), "uint8", [[1, 2], [3, 4]]),
         (pa.array([[[1], [2]], [[3], [4]]]), "int64", [[[1], [2]], [[3], [4]]]),
@@ -228,27 +229,32 @@ def test_pandas_categories_keep_their_codes():
     assert whole(frame)["c"].tolist() == frame["c"].cat.codes.tolist()
 
 
+def coded(categories):
+    return Encoding(dict.fromkeys(categories, CATEGORIES), {k: pa.array(v) for k, v in categories.items()})
+
+
 def test_later_data_takes_the_codes_of_training():
     table = pa.table({"c": pa.array(["a", "b"]).dictionary_encode()})
-    assert to_arrays(table, ["c"], categories={"c": ["z", "b", "a"]})["c"].tolist() == [2, 1]
+    assert to_arrays(table, ["c"], encoding=coded({"c": ["z", "b", "a"]}))["c"].tolist() == [2, 1]
     with pytest.raises(ValueError, match="column 'c' has the category 'a', which was not there in training"):
-        to_arrays(table, ["c"], categories={"c": ["b"]})
+        to_arrays(table, ["c"], encoding=coded({"c": ["b"]}))
 
 
 def test_the_plain_values_of_categories_take_those_codes_too():
     table = pa.table({"n": pa.array([30, 10], pa.int32()), "s": ["a", "z"]})
     known = {"n": [10, 20, 30], "s": ["z", "a"]}
-    assert as_lists(to_arrays(table, ["n", "s"], categories=known)) == {"n": [2, 0], "s": [1, 0]}
+    assert as_lists(to_arrays(table, ["n", "s"], encoding=coded(known))) == {"n": [2, 0], "s": [1, 0]}
     with pytest.raises(ValueError, match="column 'n' has the category 30, which was not there"):
-        to_arrays(table, ["n"], categories={"n": [10]})
+        to_arrays(table, ["n"], encoding=coded({"n": [10]}))
     with pytest.raises(ValueError, match="column 's' had categories of int64 in training, but is now string"):
-        to_arrays(table, ["s"], categories={"s": [10]})
+        to_arrays(table, ["s"], encoding=coded({"s": [10]}))
 
 
 def test_a_category_that_is_a_number_can_fill_nulls():
     frame = pd.DataFrame({"c": pd.Categorical([10, 20, None])})
-    assert whole(frame, fill_null=20)["c"].tolist() == [0, 1, 1]
-    assert whole(frame, fill_null=2)["c"].tolist() == [0, 1, 2]
+    assert whole(frame, fill_null=20)["c"].tolist() == [10, 20, 20]
+    assert whole(frame, fill_null=20, dtypes={"c": "int64"})["c"].tolist() == [0, 1, 1]
+    assert whole(frame, fill_null=2, dtypes={"c": "int64"})["c"].tolist() == [0, 1, 2]
 
 
 def test_a_date_can_fill_timestamps_and_a_duration_cannot():

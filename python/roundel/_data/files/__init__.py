@@ -1,7 +1,8 @@
 """Parquet, Arrow IPC and CSV files, of which each rank reads its own part."""
 
-from roundel._data.files.columnar import IpcPart, ParquetPart
+from roundel._data.files.columnar import IpcPart
 from roundel._data.files.locate import Format, is_path, locate
+from roundel._data.files.parquet import ParquetPart
 from roundel._data.files.part import FilesPart
 from roundel._data.files.text import CsvPart
 from roundel._data.schema import Columns

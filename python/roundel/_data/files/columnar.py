@@ -1,4 +1,4 @@
-"""Parquet and Arrow IPC: formats that state their types, and whose columns and rows can be read apart."""
+"""Formats such as Arrow IPC, which state their types, and whose columns and rows can be read apart."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from roundel._data.files.locate import File
 from roundel._data.files.part import FilesPart, Sharing, by_file
+from roundel._data.marks import declared_orders, pandas_types, with_declared_order
 from roundel._data.peers import Steps
 from roundel._data.schema import positions_of, unify
 
@@ -14,7 +15,7 @@ _PANDAS_ROW_NUMBERS = "__index_level_"
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-class _ColumnarPart(FilesPart):
+class ColumnarPart(FilesPart):
     _ranges: dict[str, range]
     _schema: pa.Schema
 
@@ -37,17 +38,26 @@ class _ColumnarPart(FilesPart):
     def _survey(self, file: File) -> tuple[pa.Schema, int]:
         with file.named_in_errors(), file.open() as stream:
             schema, units = self._inspect(stream)
-            return pa.schema(schema.field(i) for i in self._choose(schema)), units
+            return pa.schema(map(declared_orders(schema).field, self._choose(schema))), units
+
+    def _was_text(self, key: str) -> bool:
+        with self.files[0].named_in_errors(), self.files[0].open() as stream:
+            kind, numpy_kind = pandas_types(self._inspect(stream)[0]).get(key, ("", ""))
+        return kind == "unicode" or numpy_kind.startswith("str")
 
     def _first_schema(self) -> pa.Schema:
         return self._survey(self.files[0])[0]
+
+    def whole_schema(self) -> pa.Schema:
+        """The types that all the files have in common, once `agree` has run."""
+        return self._with_partitions(self.files[0], pa.RecordBatch.from_pylist([], self._schema)).schema
 
     def _divide(self, sharing: Sharing) -> Steps[None]:
         mine: dict[str, tuple[pa.Schema, int]] = {}
         last = pa.schema([])
         for key in sharing.ranges(dict.fromkeys(self._by_key, 1)):
             schema, units = self._survey(self._by_key[key])
-            last = last if schema.equals(last) else schema  # One object is pickled once.
+            last = last if schema.equals(last, check_metadata=True) else schema  # One object is pickled once.
             mine[key] = (last, units)
         surveys = by_file((yield mine))
         self._schema = unify((file.name, surveys[key][0][0]) for key, file in self._by_key.items())
@@ -60,61 +70,10 @@ class _ColumnarPart(FilesPart):
             with file.named_in_errors(), file.open() as stream:
                 for batch in self._read_units(file, stream, units, batch_bytes):
                     # Casting would trust the data before it has been validated, so only the order is set.
-                    yield file, batch.select(positions_of(names, batch.schema))
+                    yield file, with_declared_order(batch).select(positions_of(names, batch.schema))
 
 
-class ParquetPart(_ColumnarPart):
-    """Divided by rows. Only a row group that straddles two ranks is decoded by both."""
-
-    def _divide(self, sharing: Sharing) -> Steps[None]:
-        yield from super()._divide(sharing)
-        self.expected_rows = sum(map(len, self._ranges.values()))
-
-    def _inspect(self, stream: pa.NativeFile) -> tuple[pa.Schema, int]:
-        import pyarrow.parquet as pq
-
-        reader = pq.ParquetFile(stream)
-        return reader.schema_arrow, reader.metadata.num_rows
-
-    def _read_units(
-        self, file: File, stream: pa.NativeFile, units: range, size: int
-    ) -> Iterator[pa.RecordBatch]:
-        import pyarrow.parquet as pq
-
-        names = list(dict.fromkeys(self._schema.names))
-        # With a buffer, a row group is read a page at a time rather than whole.
-        buffer_size = max(size // len(names), 64 << 10 if file.is_local else 1 << 20)
-        reader = pq.ParquetFile(
-            stream, buffer_size=buffer_size, pre_buffer=False, page_checksum_verification=True
-        )
-        start = 0
-        for index in range(reader.num_row_groups):
-            group = reader.metadata.row_group(index)
-            row, start = start, start + group.num_rows
-            if start <= units.start or row >= units.stop or group.num_rows == 0:
-                continue
-            rows = max(1, size * group.num_rows // max(1, _decoded_bytes(group, names)))
-            for batch in reader.iter_batches(min(rows, group.num_rows), [index], names, use_threads=False):
-                first = max(units.start - row, 0)
-                if first < len(batch):
-                    yield batch.slice(first, units.stop - row - first)
-                row += len(batch)
-                if row >= units.stop:
-                    return
-
-
-def _decoded_bytes(group: "pa.parquet.RowGroupMetaData", names: list[str]) -> int:
-    """An estimate. Encodings can make a column far smaller than its values, even before compression."""
-    wanted = {name.partition(".")[0] for name in names}
-    chunks = (group.column(i) for i in range(group.num_columns))
-    return sum(
-        max(chunk.total_uncompressed_size, 8 * chunk.num_values)
-        for chunk in chunks
-        if chunk.path_in_schema.partition(".")[0] in wanted
-    )
-
-
-class IpcPart(_ColumnarPart):
+class IpcPart(ColumnarPart):
     """A file is divided by record batches. A stream has no index of those, so one rank reads it."""
 
     @staticmethod

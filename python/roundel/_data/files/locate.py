@@ -8,13 +8,15 @@ import posixpath
 import re
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
+
+from roundel._data.files.commits import Commits, without_secrets
 
 
 class Format(Enum):
@@ -41,6 +43,7 @@ class File:
     path: str
     size: int
     partition: dict[str, str]  # From folders named key=value, as Spark and Hive write them.
+    is_chosen: bool = False  # By a glob, which may have left out some such folders.
 
     @property
     def protocol(self) -> str:
@@ -54,7 +57,7 @@ class File:
     @property
     def name(self) -> str:
         """For messages."""
-        return self.path if self.is_local else _without_secrets(self.filesystem.unstrip_protocol(self.path))
+        return self.path if self.is_local else without_secrets(self.filesystem.unstrip_protocol(self.path))
 
     @property
     def compression(self) -> str | None:
@@ -93,10 +96,6 @@ class File:
             raise ValueError(f"cannot read {self.name}: {error}") from error
 
 
-def _without_secrets(url: str) -> str:
-    return re.sub(r"(?<=://)[^/@]*@", "", url).partition("?")[0] if "://" in url else url
-
-
 def is_path(data: object) -> bool:
     if isinstance(data, list | tuple):
         return bool(data) and all(isinstance(item, str | os.PathLike) for item in data)
@@ -104,37 +103,39 @@ def is_path(data: object) -> bool:
 
 
 def _is_hidden(relative: str) -> bool:
-    """Such as _SUCCESS, _temporary/ and checksums."""
-    return any(part.startswith((".", "_")) and "=" not in part for part in relative.split("/"))
+    """Such as _SUCCESS, _temporary/, checksums, and a file that Hadoop is still copying."""
+    parts = relative.split("/")
+    is_copy = relative.endswith("._COPYING_")
+    return is_copy or any(
+        part.startswith(".") or (part.startswith("_") and "=" not in part) for part in parts
+    )
 
 
-def _file(filesystem: Any, info: dict[str, Any], root: str) -> File:
+def _file(filesystem: Any, info: dict[str, Any], root: str, is_chosen: bool) -> File:
     folders = posixpath.relpath(info["name"], root or ".").split("/")[:-1]
     pairs = (folder.split("=", 1) for folder in folders if "=" in folder)
     size = filesystem.size(info["name"]) if info.get("islink") else info["size"]
-    return File(filesystem, info["name"], size or 0, {unquote(key): unquote(value) for key, value in pairs})
+    partition = {unquote(key): unquote(value) for key, value in pairs}
+    return File(filesystem, info["name"], size or 0, partition, is_chosen)
 
 
-def _walk(filesystem: Any, folder: str) -> Iterator[dict[str, Any]]:
-    """The visible files below a folder. Unlike fsspec's find(), this follows links."""
-    for info in sorted(filesystem.ls(folder, detail=True), key=lambda info: info["name"]):
-        name = posixpath.basename(info["name"].rstrip("/"))
-        if name in ("_delta_log", ".hoodie") or name.endswith(".metadata.json"):
-            raise ValueError(
-                f"{folder} belongs to a Delta, Hudi or Iceberg table, whose files can hold deleted rows: "
-                "open the table with Spark or with its own library, and pass that"
-            )
-        if _is_hidden(name) or info["name"].rstrip("/") == folder.rstrip("/"):
+def _walk(filesystem: Any, folder: str, commits: Commits) -> Iterator[dict[str, Any]]:
+    """The visible, committed files below a folder. Unlike fsspec's find(), this follows links."""
+    listing = (i for i in filesystem.ls(folder, detail=True) if i["name"].rstrip("/") != folder.rstrip("/"))
+    entries = {posixpath.basename(info["name"].rstrip("/")): info for info in listing}
+    commits.enter(folder, entries)
+    for name, info in sorted(entries.items()):
+        if _is_hidden(name):
             continue
         if info["type"] == "directory" or (info.get("islink") and filesystem.isdir(info["name"])):
-            yield from _walk(filesystem, info["name"])
-        else:
+            yield from _walk(filesystem, info["name"], commits)
+        elif commits.has(info["name"], bool(info.get("islink"))):
             yield info
 
 
-def _below(filesystem: Any, folder: str, root: str) -> list[File]:
+def _below(filesystem: Any, folder: str, root: str, commits: Commits) -> list[File]:
     """A folder may have notes beside its data. Any other file may hold rows, or be a backup of some."""
-    files = [_file(filesystem, info, root) for info in _walk(filesystem, folder)]
+    files = [_file(filesystem, info, root, folder != root) for info in _walk(filesystem, folder, commits)]
     data, others = [], []
     for file in sorted(files, key=lambda file: file.path):
         if file.suffix in _SUFFIXES or (not file.suffix and _format_by_content(file)):
@@ -150,28 +151,53 @@ def _below(filesystem: Any, folder: str, root: str) -> list[File]:
     return data or others
 
 
-def _expand(url: str) -> list[File]:
-    from fsspec.core import url_to_fs  # Slow to import, and most shards come from no file.
-
-    filesystem, path = url_to_fs(url)
-    filesystem.invalidate_cache()
+def expand(filesystem: Any, path: str, commits: Commits) -> list[File]:
+    """The files that a file's name, a folder or a glob stands for."""
     files = []
     if filesystem.isfile(path):  # Before any glob, since real names have brackets too.
-        files = [File(filesystem, path, filesystem.size(path) or 0, {})]
+        info = filesystem.info(path)
+        if commits.has(path, bool(info.get("islink"))):
+            files = [_file(filesystem, {**info, "name": path}, posixpath.dirname(path), False)]
     elif filesystem.isdir(path):
-        files = _below(filesystem, path, path)
+        files = _below(filesystem, path, path, commits)
     elif glob.has_magic(path):
         root = posixpath.dirname(re.split(r"[*?\[]", path)[0])
         for match, info in sorted(filesystem.glob(path, detail=True).items()):
             if _is_hidden(posixpath.relpath(match, root or ".")):
                 continue
-            if info["type"] != "directory":
-                files.append(_file(filesystem, info, root))
-            elif "**" not in path:  # That pattern matches the folder's files too.
-                files += _below(filesystem, match, root)
-    if not files:
-        raise FileNotFoundError(errno.ENOENT, "there are no data files at this path", _without_secrets(url))
+            is_link = bool(info.get("islink"))
+            if info["type"] != "directory" and not (is_link and filesystem.isdir(match)):
+                files += [_file(filesystem, info, root, True)] if commits.has(match, is_link) else []
+            elif is_link or "**" not in path:  # That pattern matches a real folder's files too.
+                files += _below(filesystem, match, root, commits)
     return files
+
+
+def _files_at(urls: Iterable[str]) -> Iterator[File]:
+    from fsspec.core import url_to_fs  # Slow to import, and most shards come from no file.
+
+    known: dict[Any, Commits] = {}
+    uncommitted = None
+    is_empty = True
+    for url in urls:
+        filesystem, path = url_to_fs(url)
+        if filesystem not in known:
+            filesystem.invalidate_cache()
+            known[filesystem] = Commits(filesystem)
+        files = expand(filesystem, path, known[filesystem])
+        if not files and known[filesystem].met_a_stream and filesystem.exists(path):
+            uncommitted = url  # A list of a stream's files, or of its folders, may have a failed task's.
+        elif not files:
+            raise FileNotFoundError(
+                errno.ENOENT, "there are no data files at this path", without_secrets(url)
+            )
+        is_empty &= not files
+        yield from files
+    if is_empty:
+        raise ValueError(
+            f"{without_secrets(uncommitted or '')} has nothing that its Spark streaming query has committed, "
+            "which _spark_metadata lists"
+        )
 
 
 def _format_by_content(file: File) -> Format | None:
@@ -180,7 +206,7 @@ def _format_by_content(file: File) -> Format | None:
     return next((format for magic, format in _MAGIC.items() if start.startswith(magic)), None)
 
 
-def _format_of(file: File) -> Format:
+def format_of(file: File) -> Format:
     format = _SUFFIXES.get(file.suffix) or _format_by_content(file)
     if format is None and file.suffix not in _TEXT_SUFFIXES:
         raise ValueError(f"cannot read {file.name}: it is not Parquet, Arrow IPC or CSV")
@@ -190,8 +216,8 @@ def _format_of(file: File) -> Format:
 def locate(paths: Any) -> tuple[list[File], Format]:
     """The files in order, each once."""
     urls = map(os.fspath, paths if isinstance(paths, list | tuple) else [paths])
-    files = list({(file.protocol, file.path): file for url in urls for file in _expand(url)}.values())
-    by_format = {_format_of(file): file for file in reversed(files)}
+    files = list({(file.protocol, file.path): file for file in _files_at(urls)}.values())
+    by_format = {format_of(file): file for file in reversed(files)}
     if len(by_format) > 1:
         kinds = " and ".join(f"{file.name} is {format.value}" for format, file in by_format.items())
         raise ValueError(f"the files must have one format, but {kinds}")

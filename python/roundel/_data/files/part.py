@@ -1,29 +1,17 @@
 """What reading files takes whatever their format: dividing them, choosing columns, and partition folders."""
 
-import contextlib
-import re
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from roundel._data.files.locate import File
+from roundel._data.files.partitions import partitions_of
 from roundel._data.part import Part, share_of
 from roundel._data.peers import Peers, Steps
 from roundel._data.schema import Columns, choose, outputs_of, positions_of, select
-
-_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-# How Spark and pyarrow spell values in folders' names. The first pattern that fits them all decides.
-_PARTITION_TYPES = {
-    r"-?[0-9]+": pa.int64(),
-    r"-?([0-9]+(\.[0-9]*)?(e[+-]?[0-9]+)?|inf(inity)?|nan)": pa.float64(),
-    r"true|false": pa.bool_(),
-    r"[0-9]{4}-[0-9]{2}-[0-9]{2}": pa.date32(),
-    r"[0-9]{4}-[0-9]{2}-[0-9]{2}[ T][0-9:.]+": pa.timestamp("us"),
-}
 
 
 class Sharing:
@@ -60,46 +48,14 @@ def by_file(answers: list[dict[str, Any] | None]) -> dict[str, list[Any]]:
     return said
 
 
-def _typed(names: list[str]) -> pa.Array:
-    text = pa.array(names, pa.string())
-    for pattern, type in _PARTITION_TYPES.items():
-        if all(re.fullmatch(pattern, name, re.IGNORECASE) for name in names):
-            with contextlib.suppress(pa.ArrowInvalid):
-                return text.cast(type)
-            break  # Integers past 64 bits would be rounded as floats.
-    return text.dictionary_encode()
-
-
-class _Partition:
-    """The column that folders named key=value make."""
-
-    def __init__(self, names: set[str]) -> None:
-        self._places = {name: place for place, name in enumerate(sorted(names - {_NULL_PARTITION}))}
-        self._values = _typed(list(self._places))
-
-    def column(self, name: str, rows: int) -> pa.Array:
-        value = self._values.take(pa.array([self._places.get(name)], pa.int32()))
-        return value.take(np.zeros(rows, np.int8))
-
-
-def _partitions_of(files: list[File]) -> dict[str, _Partition]:
-    first = files[0]
-    for file in files:
-        if file.partition.keys() != first.partition.keys():
-            raise ValueError(
-                f"the columns differ: the folders of {first.name} give {list(first.partition)} "
-                f"and those of {file.name} give {list(file.partition)}"
-            )
-    return {key: _Partition({file.partition[key] for file in files}) for key in first.partition}
-
-
 class FilesPart(Part):
     """The same object goes to every rank, and `agree` settles which rows are whose."""
 
-    def __init__(self, files: list[File], columns: Columns) -> None:
+    def __init__(self, files: list[File], columns: Columns, alike: Sequence[File] = ()) -> None:
+        """Partition columns get the types that they would have if the files `alike` were read too."""
         self.files = files
         self._columns = None if columns is None else outputs_of(columns)
-        self._partitions = _partitions_of(files)
+        self._partitions = partitions_of(files, alike, self._was_text)
         self._by_key: dict[str, File] = {}
 
     @abstractmethod
@@ -112,6 +68,10 @@ class FilesPart(Part):
 
     @abstractmethod
     def _read(self, batch_bytes: int) -> Iterator[tuple[File, pa.RecordBatch]]: ...
+
+    def _was_text(self, key: str) -> bool:
+        """Whether the files say that their writer had text in a partition column."""
+        return False
 
     def schema(self) -> pa.Schema:
         empty = pa.RecordBatch.from_pylist([], self._first_schema())

@@ -1,0 +1,124 @@
+"""Parquet files."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from roundel._data.files.calendars import Calendar
+from roundel._data.files.columnar import ColumnarPart
+from roundel._data.files.commits import Commits
+from roundel._data.files.locate import File, expand
+from roundel._data.files.part import Sharing
+from roundel._data.marks import in_utc
+from roundel._data.peers import Steps
+
+if TYPE_CHECKING:
+    import pyarrow.parquet as pq
+
+# Spark's and Hive's timestamps. In nanoseconds they would wrap around outside the years 1677 to 2262.
+INT96_UNIT = "us"
+
+
+def _int96_columns(reader: "pq.ParquetFile") -> set[str]:
+    leaves = (reader.schema.column(i) for i in range(len(reader.schema)))
+    paths = [leaf.path for leaf in leaves if leaf.physical_type == "INT96"]
+    names = reader.schema_arrow.names if paths else []
+    return {name for name in names if any(f"{path}.".startswith(f"{name}.") for path in paths)}
+
+
+def _marked(schema: pa.Schema, int96: set[str]) -> pa.Schema:
+    if not int96:
+        return schema
+    return pa.schema((in_utc(field) if field.name in int96 else field for field in schema), schema.metadata)
+
+
+def _count_rows(reader: "pq.ParquetFile") -> int:
+    """The file's own total can be wrong. A row group's count is checked against a column's."""
+    columns = range(len(reader.schema))
+    flat = next((i for i in columns if reader.schema.column(i).max_repetition_level == 0), None)
+    total = 0
+    for index in range(reader.num_row_groups):
+        group = reader.metadata.row_group(index)
+        values = group.column(flat or 0).num_values if columns else 0
+        if values != group.num_rows and (flat is not None or group.num_rows <= 0) and columns:
+            raise ValueError(f"its footer gives row group {index} {group.num_rows} rows, but {values} values")
+        total += group.num_rows
+    return total
+
+
+class ParquetPart(ColumnarPart):
+    """Divided by rows. Only a row group that straddles two ranks is decoded by both."""
+
+    def _divide(self, sharing: Sharing) -> Steps[None]:
+        yield from super()._divide(sharing)
+        self.expected_rows = sum(map(len, self._ranges.values()))
+
+    def _inspect(self, stream: pa.NativeFile) -> tuple[pa.Schema, int]:
+        import pyarrow.parquet as pq
+
+        reader = pq.ParquetFile(stream, coerce_int96_timestamp_unit=INT96_UNIT)
+        return _marked(reader.schema_arrow, _int96_columns(reader)), _count_rows(reader)
+
+    def _read_units(
+        self, file: File, stream: pa.NativeFile, units: range, size: int
+    ) -> Iterator[pa.RecordBatch]:
+        import pyarrow.parquet as pq
+
+        names = list(dict.fromkeys(self._schema.names))
+        # With a buffer, a row group is read a page at a time rather than whole.
+        buffer_size = max(size // len(names), 64 << 10 if file.is_local else 1 << 20)
+        reader = pq.ParquetFile(
+            stream,
+            buffer_size=buffer_size,
+            pre_buffer=False,
+            page_checksum_verification=True,
+            coerce_int96_timestamp_unit=INT96_UNIT,
+        )
+        int96 = _int96_columns(reader)
+        calendar = Calendar(reader.metadata.metadata or {}, int96)
+        start = 0
+        for index in range(reader.num_row_groups):
+            group = reader.metadata.row_group(index)
+            row, start = start, start + group.num_rows
+            if start <= units.start or row >= units.stop or group.num_rows == 0:
+                continue
+            rows = max(1, size * group.num_rows // max(1, _decoded_bytes(group, names)))
+            for batch in reader.iter_batches(min(rows, group.num_rows), [index], names, use_threads=False):
+                first = max(units.start - row, 0)
+                if first < len(batch):
+                    own = batch.slice(first, units.stop - row - first)
+                    if int96:
+                        own = pa.RecordBatch.from_arrays(own.columns, schema=_marked(own.schema, int96))
+                    yield calendar.gregorian(own)
+                row += len(batch)
+                if row >= units.stop:
+                    return
+            if row != start:
+                found = row - start + group.num_rows
+                raise ValueError(
+                    f"its footer gives row group {index} {group.num_rows} rows, but it has {found}"
+                )
+
+
+def _decoded_bytes(group: "pq.RowGroupMetaData", names: list[str]) -> int:
+    """An estimate. Encodings can make a column far smaller than its values, even before compression."""
+    wanted = {name.partition(".")[0] for name in names}
+    chunks = (group.column(i) for i in range(group.num_columns))
+    return sum(
+        max(chunk.total_uncompressed_size, 8 * chunk.num_values)
+        for chunk in chunks
+        if chunk.path_in_schema.partition(".")[0] in wanted
+    )
+
+
+def parquet_dataset(filesystem: Any, path: str) -> "pq.ParquetDataset":
+    """pyarrow's view of the current rows at `path`."""
+    import pyarrow.parquet as pq
+
+    commits = Commits(filesystem)
+    paths = [file.path for file in expand(filesystem, path, commits)]
+    if commits.met_a_stream and not paths:
+        raise ValueError(f"{path} has nothing that its Spark streaming query has committed")
+    source = paths if commits.met_a_stream else path
+    return pq.ParquetDataset(source, filesystem=filesystem, coerce_int96_timestamp_unit=INT96_UNIT)
