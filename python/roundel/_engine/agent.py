@@ -20,12 +20,14 @@ import time
 from roundel import _core
 from roundel._channel import Message, keep_alive
 from roundel._engine.cores import usable_cores
+from roundel._engine.ports import reserved_port
 from roundel._errors import HorovodInternalError
 
 # Whatever comes before this line is the chatter of a remote login script.
-GREETING = b"roundel agent, protocol 1\n"
+GREETING = b"roundel agent, protocol 2\n"
 GRACE_SECONDS = 1.0
 
+_LOCATE_SECONDS = 3.0
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 
@@ -60,6 +62,15 @@ def _driver_is_cut_off(address: str, secret: str, timeout: float) -> bool:
     except OSError as error:
         return not isinstance(error, ConnectionError)
     return False
+
+
+def _route_to(address: str, secret: str) -> list[str] | None:
+    """Return this host's address and the driver's, as each reaches the other."""
+    try:
+        with socket.socket(fileno=_core.dial(address, secret.encode(), _LOCATE_SECONDS)) as line:
+            return [end[0].removeprefix("::ffff:") for end in (line.getsockname(), line.getpeername())]
+    except (HorovodInternalError, OSError):
+        return None
 
 
 class _Rank:
@@ -127,6 +138,7 @@ class _Agent:
         defaults = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"}
         for number, variables in order["ranks"]:
             env = {**defaults, **os.environ, **order["env"], **variables}
+            env = {name: value for name, value in env.items() if name not in order["stale"]}
             rank = _Rank(number, order["command"], order["cwd"], env)
             self._ranks.append(rank)
             for fd in rank.streams:
@@ -185,8 +197,17 @@ class _Agent:
 
 def main() -> None:
     os.write(1, GREETING)
-    if (order := _receive()) is None:
+    if (question := _receive()) is None:
         return
+    with contextlib.ExitStack() as stack:
+        ports, relay = question["ports"], question["relay"]
+        port = stack.enter_context(reserved_port(range(*ports))) if ports else None
+        _send(Message("ready", port=port, route=_route_to(*relay) if relay else None))
+        if (order := _receive()) is not None:
+            _run(order)
+
+
+def _run(order: Message) -> None:
     agent = _Agent()
     try:
         agent.start(order)

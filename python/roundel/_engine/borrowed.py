@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 from roundel._channel import Message
+from roundel._engine.environment import stale_names
 
 _POLL_SECONDS = 0.1
 _CHUNK_BYTES = 1 << 20
@@ -32,6 +33,8 @@ def process_state(env: Mapping[str, str], path: Sequence[str]) -> Iterator[None]
     """Add `env` and `path`, then undo that, and whatever else the job did to them or to the directory."""
     old_env, old_path, old_directory = dict(os.environ), sys.path[:], os.getcwd()
     os.environ.update(env)
+    for name in stale_names():
+        del os.environ[name]
     sys.path += [entry for entry in path if entry not in old_path]
     _apply_thread_count()
     try:
@@ -43,6 +46,20 @@ def process_state(env: Mapping[str, str], path: Sequence[str]) -> Iterator[None]
         sys.path[:] = old_path
         os.chdir(old_directory)
         _apply_thread_count()
+
+
+@contextlib.contextmanager
+def torch_group_ended() -> Iterator[None]:
+    """End a `torch.distributed` group that a successful job leaves, which the next would take for its own."""
+
+    def has_group() -> bool:
+        module = sys.modules.get("torch.distributed")
+        return bool(module and module.is_available() and module.is_initialized())
+
+    had_group = has_group()
+    yield
+    if has_group() and not had_group:
+        sys.modules["torch.distributed"].destroy_process_group()
 
 
 def _apply_thread_count() -> None:

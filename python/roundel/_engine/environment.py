@@ -2,10 +2,20 @@
 
 import collections
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+from roundel._runtime.launchers.variables import marked_as_own
+
+LOOPBACK = "127.0.0.1"
 
 # These describe the machine that a process is on, so they are not carried to another.
 _OF_THIS_MACHINE = ("CUDA_VISIBLE_DEVICES", "HOSTNAME", "OLDPWD", "SHLVL", "_")
+_OF_OTHER_LAUNCHERS = ("NODE_RANK", "GROUP_WORLD_SIZE", "ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE")
+
+
+def stale_names() -> list[str]:
+    """Return the variables here that describe a place in an outer job, and would contradict a worker's."""
+    return [name for name in os.environ if name in _OF_OTHER_LAUNCHERS or name.startswith("TORCHELASTIC_")]
 
 
 def portable_environment() -> dict[str, str]:
@@ -27,12 +37,12 @@ def job_settings() -> dict[str, str]:
 
 
 def interface_variables(interfaces: Sequence[str]) -> dict[str, str]:
-    names = ("ROUNDEL_INTERFACE", "HOROVOD_GLOO_IFACE", "NCCL_SOCKET_IFNAME")
+    names = ("ROUNDEL_INTERFACE", "HOROVOD_GLOO_IFACE", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
     return dict.fromkeys(names, ",".join(interfaces)) if interfaces else {}
 
 
 def rank_variables(hosts: Sequence[str]) -> list[dict[str, str]]:
-    """Return, for each rank, the variables that Horovod programs read before init(). `hosts` is by rank."""
+    """Return, for each rank, the variables that say its place to Horovod and to torch. `hosts` is by rank."""
     local_sizes = collections.Counter[str]()
     cross_sizes = collections.Counter[int]()
     places = []
@@ -41,6 +51,7 @@ def rank_variables(hosts: Sequence[str]) -> list[dict[str, str]]:
         places.append((host, local_rank, cross_sizes[local_rank]))
         local_sizes[host] += 1
         cross_sizes[local_rank] += 1
+    numbers = {host: number for number, host in enumerate(local_sizes)}
     return [
         {
             "HOROVOD_HOSTNAME": host,
@@ -50,6 +61,21 @@ def rank_variables(hosts: Sequence[str]) -> list[dict[str, str]]:
             "HOROVOD_LOCAL_SIZE": str(local_sizes[host]),
             "HOROVOD_CROSS_RANK": str(cross_rank),
             "HOROVOD_CROSS_SIZE": str(cross_sizes[local_rank]),
+            "RANK": str(rank),
+            "WORLD_SIZE": str(len(hosts)),
+            "LOCAL_RANK": str(local_rank),
+            "LOCAL_WORLD_SIZE": str(local_sizes[host]),
+            "GROUP_RANK": str(numbers[host]),
         }
         for rank, (host, local_rank, cross_rank) in enumerate(places)
     ]
+
+
+def with_master(
+    variables: Mapping[str, str], address: str, port: int, asked: Mapping[str, object] | None = None
+) -> dict[str, str]:
+    """Add where torch's ranks meet to a rank's `variables`. What the job's own `env` has `asked` stands."""
+    master = {"MASTER_ADDR": address, "MASTER_PORT": port}
+    return marked_as_own(
+        {**variables, **{name: str((asked or {}).get(name, master[name])) for name in master}}
+    )

@@ -20,6 +20,7 @@ class Link:
         self.channel = Channel(_core.dial(address, secret.encode(), timeout))
         self._ended = threading.Event()
         self._released = False
+        self.result_arrived = False
         self._start_pulse = functools.partial(start_pulse, address, secret, hello["rank"])
         self._pulse: Channel | None = None
         self.send(Message("hello", (), **hello))
@@ -62,6 +63,7 @@ class Link:
         while (message := self.channel.receive()) is not None:
             if message.kind == "stop" and not self._released:
                 os._exit(1)  # no exception can reach a function that is busy in native code
+            self.result_arrived |= message.kind == "arrived"
         self._ended.set()
         if not self._released:
             lost = "roundel: the connection to the driver was lost; this worker goes on without it"

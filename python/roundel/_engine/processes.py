@@ -15,7 +15,14 @@ from typing import Any
 
 from roundel._channel import Channel, Message
 from roundel._engine import agent
-from roundel._engine.environment import interface_variables, portable_environment, rank_variables
+from roundel._engine.environment import (
+    LOOPBACK,
+    interface_variables,
+    portable_environment,
+    rank_variables,
+    stale_names,
+    with_master,
+)
 from roundel._engine.failure import Failure
 from roundel._engine.hosts import Host
 from roundel._engine.output import Output
@@ -58,8 +65,9 @@ def python_command(python: str, module: str) -> list[str]:
 class _RemoteAgent:
     """The driver's handle on one host's agent."""
 
-    def __init__(self, host: Host, command: list[str], order: Message, supervisor: Supervisor) -> None:
+    def __init__(self, host: Host, command: list[str], question: Message, supervisor: Supervisor) -> None:
         self.host = host
+        self.answer: Message | None = None  # to the question, which comes before any rank starts
         self.started = False
         self.ended = False
         self._inbox = supervisor.inbox
@@ -76,8 +84,11 @@ class _RemoteAgent:
                 stderr=self._errors,
                 start_new_session=True,
             )
-        self._reader = threading.Thread(target=self._read, args=(order,), name="roundel-host", daemon=True)
+        self._reader = threading.Thread(target=self._read, args=(question,), name="roundel-host", daemon=True)
         self._reader.start()
+
+    def start(self, order: Message) -> None:
+        self._channel.send(order)
 
     def stop(self, grace: float) -> None:
         if self.started:
@@ -96,11 +107,14 @@ class _RemoteAgent:
         self._reader.join()
         self._errors.close()
 
-    def _read(self, order: Message) -> None:
+    def _read(self, question: Message) -> None:
         running = list(self.host.ranks)
-        if self._await_greeting() and self._channel.send(order):
+        if self._await_greeting() and self._channel.send(question):
             while (message := self._channel.receive()) is not None:
-                self.started = True
+                if message.kind == "ready":
+                    self.answer = message
+                else:
+                    self.started = True
                 if message.kind == "exit":
                     running.remove(message["rank"])
                 self._inbox.put(message)
@@ -144,14 +158,19 @@ class ProcessJob:
         """Return when every rank has succeeded, after giving them `linger` seconds to exit by themselves."""
         supervisor = self.supervisor
         with self._stopping():
+            self._reach_hosts(command)
+            self._await_hosts(lambda host: host.answer is not None)
             self._start(command)
-            supervisor.wait(self._all(lambda host: host.started), self._start_timeout)
-            if late := next((host for host in self._agents if not host.started), None):
-                waited = f"no answer within {self._start_timeout:g} s (the start timeout)"
-                text = f"could not be started on the host {late.host.name}: {waited}"
-                raise Failure(late.host.ranks[0], text).error()
+            self._await_hosts(lambda host: host.started)
             supervisor.wait(lambda: len(supervisor.results) == supervisor.size)
             supervisor.drain(self._all(lambda host: host.ended), linger)
+
+    def _await_hosts(self, test: Callable[[_RemoteAgent], bool]) -> None:
+        self.supervisor.wait(self._all(test), self._start_timeout)
+        if late := next((host for host in self._agents if not test(host)), None):
+            waited = f"no answer within {self._start_timeout:g} s (the start timeout)"
+            text = f"could not be started on the host {late.host.name}: {waited}"
+            raise Failure(late.host.ranks[0], text).error()
 
     def _all(self, test: Callable[[_RemoteAgent], bool]) -> Callable[[], bool]:
         return lambda: all(map(test, self._agents))
@@ -176,6 +195,36 @@ class ProcessJob:
         for host in self._agents:
             host.close()
 
+    def _reach_hosts(self, command: Sequence[str]) -> None:
+        """Ask rank 0's host for a port, and the first remote one how it reaches this one."""
+        placement, relay, ports = self._placement, self.supervisor.relay, settings.port_range()
+        remote = next((host for host in placement.hosts if not host.shares_loopback), None)
+        for host in placement.hosts:
+            question = Message(
+                "prepare",
+                ports=[ports.start, ports.stop] if host is placement.hosts[0] else None,
+                relay=[relay.address, relay.secret] if host is remote and len(placement.hosts) > 1 else None,
+            )
+            start = python_command(placement.python, agent.__name__)
+            if not host.is_this_machine:
+                start = placement.ssh.command(host.name, start)
+            if placement.verbose:
+                numbers = ", ".join(map(str, host.ranks))
+                note = f"{time.asctime()} roundel: starting ranks {numbers} on {host.name}"
+                print(f"{note}: {shlex.join(command)}", file=sys.stderr)
+            self._agents.append(_RemoteAgent(host, start, question, self.supervisor))
+
+    def _master(self) -> tuple[str, int]:
+        """Return where rank 0's host is reached. Its name may be `localhost`, or known only to ssh."""
+        first, answers = self._placement.hosts[0], [each.answer for each in self._agents if each.answer]
+        if self._one_host or len(answers) == 1:
+            address = LOOPBACK
+        elif route := next((answer["route"] for answer in answers if answer["route"]), None):
+            address = route[1] if first.shares_loopback else route[0]
+        else:
+            address = socket.gethostname() if first.shares_loopback else first.name.rpartition("@")[2]
+        return address, answers[0]["port"]
+
     def _start(self, command: Sequence[str]) -> None:
         placement, relay = self._placement, self.supervisor.relay
         variables = rank_variables([host.name for host in placement.hosts for _ in host.ranks])
@@ -188,17 +237,12 @@ class ProcessJob:
         }
         if placement.start_timeout is not None:
             env["HOROVOD_START_TIMEOUT"] = str(placement.start_timeout)
-        timeout = settings.timeout(env)
-        for host in placement.hosts:
-            ranks = [(rank, variables[rank]) for rank in host.ranks]
-            order = Message("start", command=list(command), cwd=os.getcwd(), env=env, ranks=ranks)
-            if not host.shares_loopback:
+        timeout, master = settings.timeout(env), self._master()
+        for each in self._agents:
+            ranks = [(rank, with_master(variables[rank], *master)) for rank in each.host.ranks]
+            order = Message(
+                "start", command=list(command), cwd=os.getcwd(), env=env, stale=stale_names(), ranks=ranks
+            )
+            if not each.host.shares_loopback:
                 order.fields["lifeline"] = relay.address, relay.secret, _LIFELINE_TIMEOUTS * timeout
-            start = python_command(placement.python, agent.__name__)
-            if not host.is_this_machine:
-                start = placement.ssh.command(host.name, start)
-            if placement.verbose:
-                numbers = ", ".join(map(str, host.ranks))
-                note = f"{time.asctime()} roundel: starting ranks {numbers} on {host.name}"
-                print(f"{note}: {shlex.join(command)}", file=sys.stderr)
-            self._agents.append(_RemoteAgent(host, start, order, self.supervisor))
+            each.start(order)

@@ -113,6 +113,8 @@ class Relay:
         if self._greet is not None:
             channel.send(self._greet(rank))
         while (message := channel.receive()) is not None:
+            if message.kind == "done":
+                channel.send(Message("arrived"))
             message.fields["rank"] = rank
             self._inbox.put(message)
         self._inbox.put(Message("unlinked", rank=rank))

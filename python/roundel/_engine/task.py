@@ -49,9 +49,16 @@ class Task:
         except Exception as error:
             raise TypeError(f"the function or its arguments cannot be pickled: {error}") from error
 
-    def perform(self, launch: Launch, link: Link | None, open_data: Callable[[], Any]) -> bytes:
+    def perform(
+        self,
+        launch: Launch,
+        link: Link | None,
+        open_data: Callable[[], Any],
+        prepare: Callable[[], None] = lambda: None,
+    ) -> bytes:
         """Make the call as one rank, and return its pickled result once every rank has one.
 
+        `prepare` is called before any of the user's code, and with a shard in the initialised group.
         On failure the rank stays in its group, so that the failure is reported before any peer notices.
         """
         began = time.perf_counter()
@@ -59,6 +66,7 @@ class Task:
         events.set_link(link)
         if self.shard is not None:
             state.init()
+        prepare()
         fn, args, kwargs = pickle.loads(self.call)
         if self.shard is not None:
             started = time.perf_counter()

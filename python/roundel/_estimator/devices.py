@@ -1,8 +1,10 @@
 """Whether a fit trains on GPUs, and on which."""
 
+import sys
+
 from roundel._engine.gpus import gpu_index
 from roundel._runtime.objects import allgather_object
-from roundel._runtime.state import local_rank
+from roundel._runtime.state import local_rank, rank
 
 
 def choose_gpu(use_gpu: bool | None, count: int) -> int | None:
@@ -11,8 +13,12 @@ def choose_gpu(use_gpu: bool | None, count: int) -> int | None:
         return None
     counts = allgather_object(count, "estimator.gpus")
     if not any(counts):
+        if use_gpu and rank() == 0:  # a warning would be shown only in the first fit of a reused worker
+            print(
+                "roundel: use_gpu=True, but no worker has a GPU, so the fit runs on the CPU", file=sys.stderr
+            )
         return None
-    if without := [rank for rank, found in enumerate(counts) if not found]:
+    if without := [number for number, found in enumerate(counts) if not found]:
         raise RuntimeError(
             f"ranks {without} have no GPU, but the others do; give use_gpu=False to train all on the CPU"
         )

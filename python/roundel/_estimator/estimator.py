@@ -63,6 +63,7 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
     train_steps_per_epoch: int | None = parameter("the batches in an epoch; by default one pass")
     validation_steps_per_epoch: int | None = parameter("the batches in a validation; by default one pass")
     transformation_fn: Any = parameter("a function from a row's dict to a new one; see transform_input")
+    transform_input: str | None = parameter("whether transform is to get 'raw' or 'prepared' rows")
 
     use_gpu: bool | None = parameter("whether each worker trains on a GPU; by default, if it has one")
     max_restarts: int = parameter("how often the fit goes on from its last checkpoint if a worker is lost", 0)
@@ -158,6 +159,7 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
             label_columns=labels,
             run_id=run_id,
             transformation_fn=self.transformation_fn,
+            transform_input=self.transform_input,
             _metadata={
                 "outputs": describe_outputs(outcomes[0].schema, labels, sizes) if sizes else [],
                 **outcomes[0].columns,
@@ -186,6 +188,7 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
             checks.whole("num_proc", self.num_proc)
             if self.backend is not None:
                 raise ValueError("give num_proc or backend, not both")
+        transformation.check_transform_input(self.transform_input)
         weight = self.sample_weight_col
         if weight is not None and not isinstance(weight, str):
             raise ValueError(f"sample_weight_col must be a column name, as a string, not {weight!r}")

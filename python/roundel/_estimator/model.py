@@ -1,13 +1,15 @@
 """What all fitted models share: their parameters and `transform`."""
 
 import dataclasses
+import functools
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from roundel._data.schema import choose
 from roundel._dispatch import schema_of
 from roundel._estimator import checks, curves
 from roundel._estimator.archive import Saveable
@@ -16,7 +18,9 @@ from roundel._estimator.frames import append_predictions, is_void, open_frame
 from roundel._estimator.outputs import OutputColumn, describe_outputs
 from roundel._estimator.params import parameter
 from roundel._estimator.predictor import Network, Predictor
-from roundel._estimator.tensors import TensorSpec, columns_of, feature_specs
+from roundel._estimator.raw_rows import RawPredictor, usable_in
+from roundel._estimator.tensors import TensorSpec, feature_specs
+from roundel._estimator.transformation import check_transform_input
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -31,6 +35,9 @@ class Model(Saveable):
     output_cols: Sequence[str] | None = parameter("the names of the new columns; by default <label>__output")
     batch_size: int = parameter("the most rows that transform passes to the model at once", 1024)
     transformation_fn: Any = parameter("the function that fit applied to each row")
+    transform_input: str | None = parameter(
+        "'raw' if transform is to apply transformation_fn, or 'prepared' if the frame holds what it gave"
+    )
     run_id: str | None = parameter("the run that trained the model")
     _metadata: dict[str, Any] | None = parameter("what fit learnt about the columns")
 
@@ -60,11 +67,15 @@ class Model(Saveable):
         """Return a frame of the same kind as `df`, with all its columns and a prediction for each label."""
         features = self._features()
         names = self.getOutputCols()
+        is_raw, changed = self._input_state(features)
         opened = open_frame(df)
         schema = schema_of(opened)
         if is_void(df, schema):
             return df
-        encoding = for_transform(schema, self._check_text(schema, features), self._metadata)
+        if is_raw:
+            encoding = for_transform(schema, features, self._metadata, transformed=True)
+        else:  # what the function made of categories and times is plain numbers
+            encoding = for_transform(schema, self._check_text(schema, features), self._metadata, plain=changed)
         for name in names:
             if name in schema.names or names.count(name) > 1:
                 raise ValueError(f"there is already a column {name!r}; choose other names with setOutputCols")
@@ -72,10 +83,59 @@ class Model(Saveable):
         described = self._describe_outputs(network, features, schema)
         outputs = [OutputColumn(name, **output) for name, output in zip(names, described, strict=True)]
         batch_size = checks.whole("batch_size", self.batch_size)
-        predictor = self._predictor_class(features)(
-            network, features, encoding, columns_of(features, schema), outputs, batch_size
-        )
+        read = [feature.column for feature in features]
+        make: Callable[..., Predictor] = self._predictor_class(features)
+        if is_raw:
+            seen = self._transformation(features)
+            samples = {label: [] for label in self.label_columns or () if label not in read} | seen["samples"]
+            present = usable_in(schema, samples)
+            read += present
+            make = functools.partial(
+                RawPredictor,
+                function=self.transformation_fn,
+                names=seen["features"],
+                samples=seen["samples"],
+                present=present,
+            )
+        predictor = make(network, features, encoding, choose(read, schema), outputs, batch_size)
         return append_predictions(df, opened, predictor)
+
+    def _transformation(self, features: Sequence[TensorSpec]) -> dict[str, Any]:
+        """Return what fit saw the function do. Without a fit, it is taken to change every feature."""
+        seen: dict[str, Any] | None = (self._metadata or {}).get("transformation")
+        if seen and len(seen["features"]) == len(features):
+            return seen
+        columns = [feature.column for feature in features]
+        changes = seen["changed"] if seen else self.transformation_fn is not None
+        return {"features": columns, "changed": columns if changes else [], "samples": {}}
+
+    def _input_state(self, features: Sequence[TensorSpec]) -> tuple[bool, list[str]]:
+        """Return whether the function is to be applied, and the frame's columns whose values it changes."""
+        check_transform_input(self.transform_input)
+        function = checks.function("transformation_fn", self.transformation_fn)
+        seen = self._transformation(features)
+        pairs = zip(seen["features"], features, strict=True)
+        changed = [feature.column for name, feature in pairs if name in seen["changed"]]
+        if self.transform_input == "prepared" or not seen["changed"]:
+            return self.transform_input == "raw" and function is not None, changed
+        if not changed:
+            raise ValueError(
+                f"transformation_fn made {seen['changed']} from the features in the fit, but transform passes "
+                "the model only feature_columns: make those hold what the model takes, and set "
+                "transform_input='prepared'"
+            )
+        if self.transform_input is None:
+            raise ValueError(
+                f"the model was trained on what transformation_fn made of {changed}. Say what this frame "
+                "holds, with setTransformInput or transform_input: 'raw' has transform apply the function, "
+                "and 'prepared' means that the frame already holds what the function gives. Within a "
+                "Pipeline or a tuner, set it on the estimator"
+            )
+        if function is None:
+            raise ValueError(
+                "transform_input='raw' needs the fit's transformation_fn, which has been removed"
+            )
+        return True, changed
 
     def _features(self) -> list[TensorSpec]:
         columns = checks.names("feature_columns", self.feature_columns)

@@ -95,6 +95,11 @@ class Watch:
         return set()
 
 
+def check_transform_input(given: Any) -> None:
+    if given is not None and not (isinstance(given, str) and given in ("raw", "prepared")):
+        raise ValueError(f"transform_input must be 'raw' or 'prepared', not {given!r}")
+
+
 def record(features: Sequence[TensorSpec], by_rank: Iterable[Seen | None]) -> dict[str, Any] | None:
     """Return what a fitted model keeps of the ranks' findings."""
     if not (seen := [each for each in by_rank if each is not None]):

@@ -13,7 +13,7 @@ from ray.exceptions import RayActorError, RayError
 
 from roundel._engine import checks
 from roundel._engine.borrowed import project_path
-from roundel._engine.environment import rank_variables
+from roundel._engine.environment import LOOPBACK, rank_variables
 from roundel._engine.failure import Failure
 from roundel._engine.gpus import ASSIGNED
 from roundel._runtime import settings
@@ -92,14 +92,17 @@ class Team:
         secret, env, path = secrets.token_hex(32).encode(), options._environment(), project_path()
         timeout = options.start_timeout or settings.start_timeout()
         devices = _visible_devices(places)
-        seatings = []
+        master = LOOPBACK if one_host else places[0].address
+        seats = []
         for rank, variables in enumerate(rank_variables(self.nodes)):
             gpus = {"CUDA_VISIBLE_DEVICES": devices[self.nodes[rank]]}  # newer Ray shows unreserved ones too
             if places[rank].gpus:
                 gpus[ASSIGNED] = places[rank].gpus[0]
             launch = Launch(rank, len(places), secret, str, one_host, timeout, self.interfaces, gathers=True)
-            seatings.append(self.actors[rank].sit.remote(Seat(launch, gpus | env | variables, path)))
-        _answers(seatings)
+            seats.append(Seat(launch, gpus | env | variables, path, master))
+        port = self.actors[0].sit.remote(seats[0], None)  # Ray hands the others its value
+        others = zip(self.actors[1:], seats[1:], strict=True)
+        _answers([port, *(actor.sit.remote(seat, port) for actor, seat in others)])
 
 
 def failure_of(rank: int, error: BaseException) -> Failure:

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 import ray
 
 from roundel._engine.borrowed import output_sent_to, process_state
+from roundel._engine.environment import with_master
 from roundel._engine.failure import Failure
 from roundel._engine.link import Link
+from roundel._engine.ports import reserved_port
 from roundel._engine.task import Task
 from roundel._errors import HorovodInternalError
-from roundel._runtime import state
+from roundel._runtime import settings, state
 from roundel._runtime.launch import Launch, network_id
 from roundel._runtime.launchers.board import ask_board
 from roundel._runtime.launchers.own import DIAL_SECONDS
@@ -78,6 +80,7 @@ class BaseHorovodWorker:
 class Whereabouts(NamedTuple):
     node: str
     network: str
+    address: str
     gpus: list[str]
 
 
@@ -88,6 +91,7 @@ class Seat:
     launch: Launch
     env: Mapping[str, str] = dataclasses.field(repr=False)
     path: Sequence[str]
+    master_address: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,12 +117,17 @@ class Worker(BaseHorovodWorker):
         faulthandler.enable(os.dup(2))
 
     def whereabouts(self) -> Whereabouts:
-        return Whereabouts(self.node_id(), network_id(), [str(gpu) for gpu in self.get_gpu_ids()])
+        gpus = [str(gpu) for gpu in self.get_gpu_ids()]
+        return Whereabouts(self.node_id(), network_id(), ray.util.get_node_ip_address(), gpus)
 
-    def sit(self, seat: Seat) -> None:
+    def sit(self, seat: Seat, port: int | None) -> int:
+        """Take a place in the job. Rank 0, which is given no `port`, finds one for the others."""
         self._seat = seat
         state.set_launch(dataclasses.replace(seat.launch, share_address=_refuse_to_meet))
         self._lifetime.enter_context(process_state(seat.env, seat.path))
+        port = port or self._lifetime.enter_context(reserved_port(settings.port_range()))
+        os.environ.update(with_master(seat.env, seat.master_address, port, seat.env))
+        return port
 
     def perform(self, order: Order, data: Any) -> Parcel | bytes | Failure:
         """Make the call. A failure is returned as well as reported, in case the link has been lost."""

@@ -93,6 +93,13 @@ class Cluster(abc.ABC):
         size = "" if self._is_local else self._executor_memory()
         return {"SPARK_EXECUTOR_MEMORY": size} if size else {}
 
+    def max_result_bytes(self) -> int | None:
+        """The most that one query may bring to the driver, if there is a limit."""
+        size = re.fullmatch(
+            r"(\d+)([kmgtp]?)b?", self._setting("spark.driver.maxResultSize", "1g").strip().lower()
+        )
+        return (int(size[1]) << 10 * " kmgtp".index(size[2] or " ") or None) if size else None
+
     @abc.abstractmethod
     def is_one_host(self) -> bool:
         """Whether the executors are known to be all on this process's host."""

@@ -1,6 +1,5 @@
 """Running a task as a barrier stage, from the driver."""
 
-import collections
 import pickle
 import sys
 import time
@@ -15,7 +14,7 @@ from roundel._engine.borrowed import project_path
 from roundel._engine.output import Output
 from roundel._engine.supervisor import OnEvent, Supervisor
 from roundel._engine.task import Task
-from roundel.spark import _columns, _handoff, _report, _worker
+from roundel.spark import _columns, _handoff, _report, _results, _worker
 from roundel.spark._cluster import Cluster
 from roundel.spark._options import Options
 
@@ -66,6 +65,8 @@ class _Job:
         self._task = task
         self._options = options
         self._tag = f"roundel-{uuid.uuid4().hex}"
+        # Ranks that reach the driver send their results over their own connections, which have no limit.
+        self._limit = None if cluster.reaches_driver else cluster.max_result_bytes()
         self._rows: list[Row] | None = None
         self._last_ran = time.monotonic()
         timestamps = options.prefix_output_with_timestamp
@@ -97,6 +98,7 @@ class _Job:
             project_path(),
             options.timeout(),
             options.interfaces(),
+            _results.piece_bytes(self.size, self._limit),
             **data,
         )
 
@@ -104,7 +106,7 @@ class _Job:
             return assignment.run(batches)
 
         with self._cluster.workers_running(options.executable):
-            return frame.mapInArrow(roundel_worker, _worker.RESULT_SCHEMA, barrier=True)
+            return frame.mapInArrow(roundel_worker, _results.SCHEMA, barrier=True)
 
     def run(self, plan: Callable[[], DataFrame]) -> list[Any]:
         if self._options.verbose and self._options.verbose > 1:
@@ -127,7 +129,7 @@ class _Job:
 
     def _collect(self, stage: DataFrame) -> None:
         try:
-            self._rows = stage.collect()
+            self._rows = _results.fetch(stage, self.size, self._limit)
         except Exception as error:
             ranks = {hello["partition"]: rank for rank, hello in [*self._supervisor.hellos.items()]}
             for message in _report.explain(error, self.size, ranks):
@@ -159,13 +161,12 @@ class _Job:
         unheard = [rank for rank in range(self.size) if rank not in supervisor.results]
         if unheard and self._cluster.reaches_driver:
             supervisor.output.warn(f"ranks {unheard} were cut off from the driver; see the executors' logs")
-        pieces = collections.defaultdict(list)
-        for rank, kind, piece in rows:
-            if kind == _worker.RESULT:
-                pieces[rank].append(piece)
-            else:
-                supervisor.output.write(rank, kind, piece)
-        return [pickle.loads(b"".join(pieces.pop(rank))) for rank in range(self.size)]
+        results = []
+        for rank, (output, result) in enumerate(_results.opened(rows)):
+            for stream, data in output:
+                supervisor.output.write(rank, stream, data)
+            results.append(pickle.loads(result or supervisor.results.pop(rank)[0]))
+        return results
 
     def _stop_workers(self) -> None:
         """Spark would take seconds to end them, and the next job would wait for their slots."""

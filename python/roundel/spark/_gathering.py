@@ -40,22 +40,29 @@ class Gathering:
 
     def secret(self) -> bytes:
         if self._secret is None:
-            self._address = self._meet("")
+            self._address = self._meet_in_init("")
         assert self._secret is not None
         return self._secret.encode()
 
     def share_address(self, address: str) -> str:
         early, self._address = self._address, None
-        return early or self._meet(address)
+        return early or self._meet_in_init(address)
+
+    def share_port(self, port: str, timeout: float) -> str:
+        """Pass on rank 0's port. All ranks do so before the function starts, so it counts as no init()."""
+        return self._meet(port, timeout)
 
     def leave(self) -> None:
         """Tell the ranks that wait in init(), if this one never called it. The others may take any time."""
         if not self._has_met:
             self._all_gather({"rank": self._rank, "ended": True}, None)
 
-    def _meet(self, address: str) -> str:
+    def _meet_in_init(self, address: str) -> str:
         self._has_met = True
-        said = self._all_gather({"rank": self._rank, "address": address, "drawn": self._drawn}, self._timeout)
+        return self._meet(address, self._timeout)
+
+    def _meet(self, address: str, timeout: float) -> str:
+        said = self._all_gather({"rank": self._rank, "address": address, "drawn": self._drawn}, timeout)
         if ended := [message["rank"] for message in said if message.get("ended")]:
             reason = f"init() waits for every rank, but rank {min(ended)} has ended without calling it"
             raise HorovodInternalError(reason, min(ended))

@@ -50,5 +50,6 @@ class Options:
 
     def worker_environment(self, inherit: bool) -> dict[str, str]:
         unasked = {**job_settings(), **(self._inherited if inherit else {})}
-        unasked.pop("ROUNDEL_SECRET", None)  # it may have been inherited
+        for name in ("ROUNDEL_SECRET", "MASTER_ADDR", "MASTER_PORT"):  # they may have been inherited
+            unasked.pop(name, None)
         return {**unasked, **(self.env or {}), **interface_variables(self.interfaces())}

@@ -18,7 +18,7 @@ _KEPT_BYTES = 1 << 20
 _BYTES_WITH_A_FAILURE = 8 << 10
 _OMISSION = b"roundel: earlier output is left out; the executor's log has all of it\n"
 _FAILED_TASK = re.compile(r"barrier task ResultTask\(\d+, (\d+)\) finished unsuccessfully\.\s*(.*)")
-_DEATH = re.compile("exited unexpectedly|ExecutorLostFailure|TaskResultLost|TaskKilled")
+_DEATH = re.compile("exited unexpectedly|ExecutorLostFailure|TaskResultLost|TaskKilled|Checkpoint block")
 
 
 class Transcript:

@@ -1,13 +1,13 @@
 """One rank, as a task of the barrier stage.
 
-The link to the driver makes things quick, but the job does not depend on it: results always travel as the
-stage's rows. Without the link, as always under Spark Connect, output travels with them, a failure as the
-task's exception, and rank 0's address by allGather.
+The link to the driver makes things quick, but the job does not depend on it: without it, as always
+under Spark Connect, results and output travel as the stage's rows, a failure as the task's exception, and
+rank 0's address by allGather.
 """
 
 import contextlib
 import dataclasses
-import itertools
+import os
 import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,26 +17,28 @@ from pyspark import BarrierTaskContext
 
 from roundel._channel import Message
 from roundel._engine import gpus
-from roundel._engine.borrowed import output_sent_to, process_state
-from roundel._engine.environment import rank_variables
+from roundel._engine.borrowed import output_sent_to, process_state, torch_group_ended
+from roundel._engine.environment import LOOPBACK, rank_variables, with_master
 from roundel._engine.failure import BLAME_SECONDS, Failure, InputError
 from roundel._engine.link import Link
+from roundel._engine.ports import reserved_port
 from roundel._engine.task import Task
 from roundel._errors import HorovodInternalError
+from roundel._runtime import settings
 from roundel._runtime.launchers.board import ask_board
+from roundel._runtime.objects import broadcast_object
+from roundel.spark import _results
 from roundel.spark._gathering import Gathering, LateLaunch
 from roundel.spark._handoff import Batches, Reader
 from roundel.spark._report import Transcript, failure_text
 
-RESULT_SCHEMA = "rank int, kind string, piece binary"
-RESULT = "result"  # the other kinds are the streams of output
 DIAL_SECONDS = 3.0
 NO_ROWS = "the data has zero rows"
 
 _REPLY_SECONDS = 10.0
 _SPARK_REPORT_SECONDS = 5.0  # only Spark knows why it broke off a rank's rows
 _STALLED_LINK_MILLISECONDS = 60_000
-_RESULT_PIECE_BYTES = 32 << 20
+_TASKS_START_SECONDS = 600.0  # Spark starts them together, but a cold Python worker can be slow
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,17 +53,14 @@ class Assignment:
     path: Sequence[str]
     start_timeout: float
     interfaces: Sequence[str]
+    piece_bytes: int
     schema: pa.Schema | None = None
     read: Reader | None = None
 
     def run(self, batches: Batches) -> Iterator[pa.RecordBatch]:
         rank = _Rank(self, batches)
         result = rank.run()
-        starts = range(0, len(result), _RESULT_PIECE_BYTES)
-        pieces = ((RESULT, result[start : start + _RESULT_PIECE_BYTES]) for start in starts)
-        for kind, piece in itertools.chain(rank.transcript.pieces(), pieces):
-            columns = [pa.array([rank.rank], pa.int32()), pa.array([kind]), pa.array([piece], pa.binary())]
-            yield pa.record_batch(columns, names=["rank", "kind", "piece"])
+        yield from _results.rows_of(rank.rank, rank.transcript.pieces(), result, self.piece_bytes)
 
 
 def order_of_partitions(hosts: Sequence[str], by_host: bool) -> list[int]:
@@ -84,10 +83,12 @@ class _Rank:
         partitions = order_of_partitions(hosts, by_host=assignment.read is None)
         self._hosts = [hosts[partition] for partition in partitions]
         self.rank = partitions.index(self._context.partitionId())
+        self._place = rank_variables(self._hosts)[self.rank]
         self.transcript = Transcript()
         self._gathering = Gathering(self._context, self.rank, assignment.secret, assignment.start_timeout)
 
     def run(self) -> bytes:
+        """Return the pickled result, or nothing if the driver has it already."""
         self._connect()
         self.transcript.link = self._link
         try:
@@ -98,8 +99,8 @@ class _Rank:
             raise self._report(Failure.from_exception(self.rank, error)) from None
         else:
             if self._link is not None:
-                self._link.succeed((), _REPLY_SECONDS)
-            return result
+                self._link.succeed([result], _REPLY_SECONDS)
+            return b"" if self._link is not None and self._link.result_arrived else result
         finally:
             if self._link is not None:
                 self._link.close()
@@ -134,7 +135,9 @@ class _Rank:
             stack.enter_context(output_sent_to(self.transcript))
             if self._link is not None:
                 self._link.start_pulse(survives_cut=True)
-            result = job.task.perform(launch, self._link, self._open_data)
+            stack.enter_context(torch_group_ended())
+            port = stack.enter_context(reserved_port(settings.port_range())) if self.rank == 0 else None
+            result = job.task.perform(launch, self._link, self._open_data, lambda: self._set_master(port))
         for _ in self._input():  # Spark reuses only a worker that has read all its input
             pass
         if job.relay is None and job.size > 1:
@@ -144,7 +147,18 @@ class _Rank:
     def _variables(self) -> dict[str, str]:
         gpu = self._context.resources().get("gpu")
         assigned = {gpus.ASSIGNED: gpu.addresses[0]} if gpu and gpu.addresses else {}
-        return {**assigned, **self._job.env, **rank_variables(self._hosts)[self.rank]}
+        return {**assigned, **self._job.env, **self._place}
+
+    def _set_master(self, own_port: int | None) -> None:
+        """Give every rank the port that rank 0 has found."""
+        job, port = self._job, str(own_port or "")
+        if job.task.shard is not None:
+            port = broadcast_object(port, 0, "spark.master_port")  # an allGather would take a second
+        elif job.size > 1:
+            wait = max(job.start_timeout, _TASKS_START_SECONDS)
+            port = self._ask_driver(port, wait) or self._gathering.share_port(port, wait)
+        address = LOOPBACK if len(set(self._hosts)) == 1 else self._hosts[0].strip("[]")
+        os.environ.update(with_master(self._place, address, int(port), job.env))
 
     def _input(self) -> Iterator[pa.RecordBatch]:
         try:
@@ -161,19 +175,19 @@ class _Rank:
         return pa.RecordBatchReader.from_batches(self._job.schema, self._job.read(self._input()))
 
     def _share_address(self, address: str) -> str:
+        return self._ask_driver(address, self._job.start_timeout) or self._gathering.share_address(address)
+
+    def _ask_driver(self, text: str, timeout: float) -> str | None:
+        """Return rank 0's `text`, or None if the ranks have to pass it through Spark."""
         job = self._job
         if job.relay is not None and self._link is not None and self._link.connected:
             try:
-                secret = self._gathering.secret()
-                if shared := ask_board(
-                    job.relay, secret, self.rank, address, DIAL_SECONDS, job.start_timeout
-                ):
-                    return shared
+                return ask_board(job.relay, self._gathering.secret(), self.rank, text, DIAL_SECONDS, timeout)
             except HorovodInternalError as error:
                 if error.rank is not None:
                     raise
                 self._link.close()  # which makes the driver send the other ranks to allGather too
-        return self._gathering.share_address(address)
+        return None
 
     def _report(self, failure: Failure) -> Exception:
         """Tell the driver, which then ends this process. Failing that, return what Spark should carry."""

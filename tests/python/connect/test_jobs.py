@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import random
 import signal
 import socket
 import sys
@@ -18,6 +19,7 @@ import roundel.spark
 from roundel._engine import events
 from roundel._runtime import collectives, state
 from roundel.spark.common.backend import SparkBackend
+from support import torch_launch
 from support.engine_contract import (
     SKEWED,
     fail_on_rank_1,
@@ -55,6 +57,28 @@ def check_rows(session, size):
 
 def test_every_row_is_seen_once_by_as_many_ranks_as_there_are_slots(spark_connect):
     check_rows(spark_connect, 3)
+
+
+def test_workers_can_use_torch_distributed(spark_connect):
+    assert roundel.spark.run(torch_launch.look, num_proc=2) == torch_launch.ON_ONE_HOST
+    on_rows = roundel.run_on_dataframe(torch_launch.look, spark_connect.range(2), num_proc=2)
+    assert on_rows == torch_launch.ON_ONE_HOST
+
+
+def test_results_beyond_sparks_limit_come_from_one_run(spark_connect, tmp_path):
+    def work():
+        rank = int(os.environ["RANK"])
+        with (tmp_path / "runs").open("a") as runs:
+            runs.write("x")
+        return random.Random(rank).randbytes(sizes[rank])
+
+    assert spark_connect.conf.get("spark.driver.maxResultSize") == "32m"
+    sizes = [34 << 20, 10, 6 << 20]
+    results = roundel.spark.run(work, num_proc=3)
+    assert [result == random.Random(rank).randbytes(sizes[rank]) for rank, result in enumerate(results)] == [
+        True
+    ] * 3
+    assert (tmp_path / "runs").read_text() == "xxx"
 
 
 def test_output_arrives_at_the_end_and_ranks_may_init_again(spark_connect, spark_sessions, capsys, recwarn):

@@ -4,6 +4,7 @@ import concurrent.futures
 import io
 import os
 import pickle
+import random
 import subprocess
 import sys
 import textwrap
@@ -19,9 +20,11 @@ import roundel
 import roundel.spark
 from roundel._dispatch import run_job
 from roundel._engine import events, gpus
+from roundel._engine.borrowed import process_state
 from roundel._runtime import objects, state
 from roundel.spark._worker import Assignment, order_of_partitions
 from roundel.spark.common.backend import Backend, SparkBackend
+from support import torch_launch
 from support.engine_contract import EdgeContract, EngineContract, sum_ranks
 from support.spark import CLUSTER, frame_of
 from support.watching import announced, wait_for_end, wait_until
@@ -93,6 +96,31 @@ def test_reused_workers_keep_nothing_of_a_job(spark, tmp_path):
     after = look_at_all_workers()
     assert set(used) & set(after)
     assert all(seen == next(iter(before.values())) for seen in after.values())
+
+
+def test_workers_can_use_torch_distributed_and_get_their_old_variables_back(spark, monkeypatch):
+    for name, value in torch_launch.STALE.items():
+        monkeypatch.setenv(name, value)
+    names = [*torch_launch.STALE, "ROUNDEL_LAUNCHER_PLACE"]
+
+    def find_variables(batches):
+        for _ in batches:
+            yield pa.record_batch([[" ".join(filter(os.environ.get, names))]], ["found"])
+
+    assert SparkBackend(2).run(torch_launch.look) == torch_launch.ON_ONE_HOST
+    assert roundel.run_on_dataframe(torch_launch.look, spark.range(2), num_proc=2) == torch_launch.ON_ONE_HOST
+    after = spark.range(0, 3, 1, 3).mapInArrow(find_variables, "found string", barrier=True)
+    assert [row.found for row in after.collect()] == [""] * 3
+    asked = {"MASTER_PORT": "4000"}
+    assert roundel.spark.run(lambda: os.environ["MASTER_PORT"], num_proc=2, env=asked) == ["4000"] * 2
+
+
+def test_a_borrowed_process_gets_its_own_values_back(monkeypatch):
+    for name, value in torch_launch.STALE.items():
+        monkeypatch.setenv(name, value)
+    with process_state({"RANK": "0"}, []):
+        assert (os.environ["RANK"], os.environ.get("TORCHELASTIC_RUN_ID")) == ("0", None)
+    assert torch_launch.STALE.items() <= os.environ.items()
 
 
 def test_threads_fit_the_tasks_cores_even_where_torch_is_already_imported(spark):
@@ -246,8 +274,11 @@ def test_broken_rows_get_sparks_account_even_if_a_peer_reports_first(spark, monk
         roundel.run_on_dataframe(repr, spark.range(0, 8, 1, 2), num_proc=2)
 
 
-def test_a_result_may_be_larger_than_one_row(spark):
-    assert roundel.spark.run(lambda: b"ab" * (17 << 20), num_proc=1) == [b"ab" * (17 << 20)]
+def test_a_result_may_be_larger_than_sparks_limit(spark):
+    assert spark.conf.get("spark.driver.maxResultSize") == "32m"
+    large = random.Random(0).randbytes(34 << 20)
+    results = roundel.spark.run(lambda: random.Random(0).randbytes(34 << 20), num_proc=1)
+    assert [result == large for result in results] == [True]
 
 
 @pytest.mark.spark

@@ -134,9 +134,7 @@ def test_several_features_and_labels_with_weights():
     assert_same_weights(fitted.getModel(), model)
     counts, grids = (output.detach().flatten(1).numpy() for output in model(key, x))
     predicted = fitted.transform(rows[["key", "x"]])
-    pd.testing.assert_series_equal(
-        predicted["count__output"], pd.Series(counts[:, 0].round(), dtype="int16", name="count__output")
-    )
+    np.testing.assert_allclose(predicted["count__output"], counts[:, 0], atol=1e-5)
     np.testing.assert_allclose(np.stack(predicted["grid__output"]), grids, atol=1e-5)
 
 

@@ -100,7 +100,7 @@ def test_a_row_transform_a_constructed_loss_and_compression(tmp_path):
     keywords["optimizer"].step()
     assert_same_weights(fitted.getModel(), model, atol=2e-4, rtol=0)
     assert (tmp_path / "compressed").exists()
-    assert fitted.transform(rows)["y__output"].dtype == np.float64
+    assert fitted.setTransformInput("prepared").transform(rows)["y__output"].dtype == np.float64
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support.launching import ROUNDEL, outputs, python
+from support.launching import ROUNDEL, outputs, printed, python
 from support.sshd import running_on
 
 # Prints its rank, the ranks on its host, every rank's number as gathered, and how it reaches rank 0.
@@ -43,6 +43,24 @@ def launch_from_first_host(hosts, sshd, *flags):
 def test_roundel_run_reaches_another_host_by_ssh(hosts, sshd, flags):
     done = launch_from_first_host(hosts, sshd, *flags)
     assert sorted(line.partition(":")[2] for line in done.stdout.splitlines()) == TWO_AND_ONE, done.stderr
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["the launcher's host", "a remote one"])
+def test_torch_meets_on_rank_0s_host_whatever_that_is_called(hosts, sshd, first):
+    program = """
+        import json, os, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.all_reduce(total := torch.ones(()))
+        print(json.dumps([os.environ["MASTER_ADDR"], os.environ["GROUP_RANK"], total.item()]))
+        dist.destroy_process_group()
+    """
+    names = ["localhost", hosts[1].address]
+    flags = ["-H", f"{names[first]},{names[1 - first]}", "--network-interface", "eth0", *sshd.flags]
+    command = hosts[0].command(*ROUNDEL, "run", "-np", 2, *flags, *python(program))
+    done = subprocess.run(
+        command, env=os.environ | {"PATH": sshd.path}, capture_output=True, text=True, timeout=200
+    )
+    assert printed(done) == [[hosts[first].address, group, 2] for group in "01"]
 
 
 def test_an_interface_that_the_hosts_lack_is_named(hosts, sshd):

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 
 from roundel import HorovodInternalError
+from roundel._engine.environment import rank_variables, with_master
 from roundel._runtime.launchers import detect, foreign, meeting, secret
 from support.launching import SUM_PROGRAM, free_port, outputs, python
 
@@ -51,6 +52,14 @@ def test_torchrun():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
     on_loopback = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     assert outputs(([*torchrun, *on_loopback, *python(SUM_PROGRAM, "3")], {})) == [["0/2 6", "1/2 6"]]
+
+
+def test_torchrun_ranks_meet_whatever_their_hosts_have_counted_of_restarts():
+    job = PLAIN | {"TORCHELASTIC_RUN_ID": f"job-{os.getpid()}", "HOROVOD_START_TIMEOUT": "60"}
+    for value, counts in [("1", "00"), ("4", "02")]:  # the second attempt finds nothing of the first
+        places = ({"RANK": str(rank), "TORCHELASTIC_RESTART_COUNT": counts[rank]} for rank in range(2))
+        lines = outputs(*((python(SUM_PROGRAM, value), job | place) for place in places))
+        assert lines == [[f"{rank}/2 {2 * int(value)}"] for rank in range(2)]
 
 
 @pytest.mark.parametrize(
@@ -123,6 +132,16 @@ def test_the_innermost_launcher_counts(environment):
     assert foreign.find_place().size == 4
     environment(PLAIN | {"WORLD_SIZE": "8"})
     assert foreign.find_place().size == 8
+
+
+def test_a_workers_own_variables_are_no_launcher_but_one_that_it_starts_is(environment):
+    environment(with_master(rank_variables(["here"] * 2)[1], "127.0.0.1", 4000))
+    assert detect() is None
+    environment(SRUN | {"SLURM_STEP_NODELIST": "node,other"})
+    host, _, port = meeting.endpoints(foreign.find_place())[1].partition(":")
+    assert (host, port != "4000") == ("node", True)
+    environment({"MASTER_PORT": "4001"})
+    assert foreign.find_place().launcher == "RANK and WORLD_SIZE"
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ import types
 
 import pytest
 
+import roundel
+from support import torch_launch
 from support.engine_contract import EdgeContract, EngineContract
 from support.ray_jobs import dataset_of, executor
 
@@ -22,3 +24,9 @@ class TestRay(EngineContract, EdgeContract):
     @pytest.fixture
     def engine(self, ray_cluster):
         return types.SimpleNamespace(run=run, frame=dataset_of)
+
+
+def test_workers_can_use_torch_distributed(ray_cluster):
+    assert run(torch_launch.look, num_proc=2) == torch_launch.ON_ONE_HOST
+    on_rows = roundel.run_on_dataframe(torch_launch.look, dataset_of([[1, 2]]), num_proc=2)
+    assert on_rows == torch_launch.ON_ONE_HOST

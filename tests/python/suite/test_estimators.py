@@ -83,6 +83,25 @@ def test_a_fit_on_uneven_partitions_equals_one_process_and_is_resumed_and_saved(
     np.testing.assert_allclose(predicted["y__output"], with_ones(rows) @ weights, rtol=1e-4, atol=1e-5)
 
 
+def test_transform_is_told_whether_to_apply_the_transformation(framework, engine, tmp_path):
+    def halve(row):
+        return {"x": row["x"] / 2, "y": row["y"] / 2}
+
+    rows = make_rows(5)
+    frame = engine.frame(uneven(rows))
+    fitted = framework.estimator(**SHARED, transformation_fn=halve, verbose=0).fit(frame)
+    fitted.save(tmp_path / "model.zip")
+    loaded, weights = type(fitted).load(tmp_path / "model.zip"), framework.weights(fitted)
+
+    with pytest.raises(ValueError, match=r"transformation_fn made of \['x'\]"):
+        loaded.transform(frame)
+    for state, scale in (("raw", 0.5), ("prepared", 1)):
+        predicted = engine.collect(loaded.setTransformInput(state).transform(frame)).sort_values("id")
+        expected = with_ones(rows) * [scale, scale, scale, 1] @ weights
+        np.testing.assert_allclose(predicted["y__output"], expected, rtol=1e-4, atol=1e-5)
+        np.testing.assert_array_equal(np.stack(predicted["x"]), np.stack(rows["x"]))
+
+
 def test_a_rank_without_training_rows_and_exact_validation(framework, engine, tmp_path):
     rows = make_rows(6, held=[0, 1, 2, 4, 5])
     estimator = framework.estimator(**SHARED, validation="held", val_batch_size=2, epochs=2, verbose=0)

@@ -19,6 +19,7 @@ _SETTINGS = {
     "spark.ui.enabled": "false",
     "spark.ui.showConsoleProgress": "false",
     "spark.driver.host": "127.0.0.1",
+    "spark.driver.maxResultSize": "32m",
     "spark.sql.shuffle.partitions": "4",
 }
 

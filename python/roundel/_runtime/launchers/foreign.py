@@ -6,7 +6,7 @@ import os
 import re
 import socket
 
-from roundel._runtime.launchers.variables import first_set, integer, rank_and_size
+from roundel._runtime.launchers.variables import are_own, first_set, integer, is_under_torchrun, rank_and_size
 
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # from here up: the batch script, salloc's shell and the like
 
@@ -43,14 +43,15 @@ def _all_here(local_size_name: str, size: int) -> bool:
 
 
 def _torch() -> Place | None:
-    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ or are_own():
         return None
     rank, size = rank_and_size("RANK", "WORLD_SIZE")
     if size > 1 and not first_set("MASTER_ADDR"):
         raise ValueError("RANK and WORLD_SIZE are set, so MASTER_ADDR must be too: it names rank 0's host")
     port = integer("MASTER_PORT", 1, 65535) if size > 1 else 0
-    torchrun = "TORCHELASTIC_RUN_ID" in os.environ
-    job = f"{port}\n{_values('TORCHELASTIC_RUN_ID', 'TORCHELASTIC_RESTART_COUNT')}"
+    torchrun = is_under_torchrun()
+    # Each host counts only its own restarts. Ranks meet over live connections, so no address is left over.
+    job = f"{port}\n{_values('TORCHELASTIC_RUN_ID')}"
     launcher = "torchrun" if torchrun else "RANK and WORLD_SIZE"
     return Place(launcher, rank, size, job, _all_here("LOCAL_WORLD_SIZE", size), port_taken=torchrun)
 

@@ -19,7 +19,7 @@ from roundel._runtime.launch import Launch
 from roundel._runtime.launchers.board import absence, ask_board
 from roundel._runtime.launchers.foreign import Place
 from roundel._runtime.launchers.secret import secret_path, user_secret
-from roundel._runtime.launchers.variables import first_set, integer
+from roundel._runtime.launchers.variables import are_own, first_set, integer
 from roundel._runtime.settings import port_range, start_timeout
 
 _DERIVED_PORTS = range(20000, 29000)  # below the ports that the kernel hands out, and torch's default
@@ -42,7 +42,8 @@ def launch_at(place: Place) -> Launch:
 
 def endpoints(place: Place) -> tuple[str, str]:
     """Return where rank 0 listens, and where the others connect."""
-    host = os.environ.get("MASTER_ADDR", "").strip("[] ") or place.first_host
+    given = os.environ.get("MASTER_ADDR", "").strip("[] ")
+    host = (place.first_host or given if are_own() else given or place.first_host) or None
     if place.one_host or (host is not None and _is_loopback(host)):
         # A Unix socket's name has room for the job's identity, and takes no port from anyone.
         name = f"@roundel-{os.getuid()}-{place.identity.hex()[:32]}"
@@ -68,7 +69,7 @@ def _is_loopback(host: str) -> bool:
 def _port(place: Place) -> int:
     if first_set("ROUNDEL_MASTER_PORT"):
         return integer("ROUNDEL_MASTER_PORT", 1, 65535)
-    if not first_set("MASTER_PORT"):
+    if not first_set("MASTER_PORT") or are_own():
         allowed = port_range()
         ports = allowed[len(allowed) // 2 :] or _DERIVED_PORTS  # other jobs' ranks fill a range from below
         return ports[int.from_bytes(place.identity, "big") % len(ports)]

@@ -13,7 +13,7 @@ from roundel._errors import HorovodInternalError, lost_peer
 from roundel._runtime.launch import Launch
 from roundel._runtime.launchers.board import ask_board
 from roundel._runtime.launchers.pulse import start_pulse
-from roundel._runtime.launchers.variables import rank_and_size
+from roundel._runtime.launchers.variables import is_under_torchrun, rank_and_size
 from roundel._runtime.settings import start_timeout
 
 DIAL_SECONDS = 30.0
@@ -48,7 +48,7 @@ class Job:
 
     @staticmethod
     def from_environment() -> "Job | None":
-        if _ADDRESS not in os.environ:
+        if _ADDRESS not in os.environ or is_under_torchrun():
             return None
         rank, size = rank_and_size("HOROVOD_RANK", "HOROVOD_SIZE")
         return Job(rank, size, os.environ[_ADDRESS], os.environ[_SECRET], os.environ[_ONE_HOST] == "1")
