@@ -7,15 +7,16 @@ from torch.distributed import ReduceOp
 
 from roundel import _core
 from roundel._distributed.queue import Queue
-from roundel._distributed.work import Outcome, Tensors
+from roundel._distributed.work import Outcome, Tensors, profiled
 from roundel._runtime.calls import Call, Kind
 from roundel._runtime.ops import Sum
 from roundel.torch._adapter import ADAPTER
+from roundel.torch._compiling import uncompiled
 
 # Within a host, overlap only takes cores from backward. So the background steps in late, and only to serve
 # a program whose backward waits for a peer.
 _GRACE_SECONDS = 0.05
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_DTYPES = (torch.float32, torch.bfloat16, torch.float64)
 
 _C: Any = torch._C
 _ENGINE: Any = torch.autograd.Variable._execution_engine
@@ -56,8 +57,9 @@ class Bucket:
     def announce(self) -> None:
         self._future.set_result(self._tensors)
 
+    @uncompiled
     def _finish(self) -> None:
         """Runs when backward ends. The future cannot carry an error to C++, so this raises it."""
-        self._queue.finish(self)
+        profiled("wait", self._queue.finish, self)
         if self._error is not None:
             raise self._error

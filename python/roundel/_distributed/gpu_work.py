@@ -1,21 +1,29 @@
 """A collective on GPU tensors. As on NCCL, waiting for it orders the current stream and not the thread."""
 
 import datetime
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from roundel._distributed.queue import Queue
 from roundel._distributed.work import NO_LIMIT, Collective, Future, Tensors
+from roundel.torch._compiling import uncompiled_methods
 from roundel.torch._gpu.lane import Lane
 
 
+@uncompiled_methods
 class GpuCollective(Collective):
+    """NCCL needs one order of launches across communicators, so each follows the last one of any group."""
+
+    _last: ClassVar[Callable[[], "GpuCollective | None"]] = lambda: None
+
     def __init__(
         self, queue: Queue, action: Callable[[], object], outputs: Tensors, lane: Lane, ready: Any
     ) -> None:
         super().__init__(queue, action, outputs)
         self._lane = lane
         self._event = ready  # and later, the event that follows the collective
+        self._previous, GpuCollective._last = GpuCollective._last, weakref.ref(self)
 
     def wait(self, timeout: datetime.timedelta = NO_LIMIT) -> bool:
         super().wait(timeout)
@@ -26,6 +34,8 @@ class GpuCollective(Collective):
         return super().is_completed() and (self.error is not None or bool(self._event.query()))
 
     def _perform(self, action: Callable[[], object]) -> None:
+        if previous := self._previous():
+            previous._queue.watch(previous, None)
         with self._lane.after(self._event):
             action()
             self._event = self._lane.stream.record_event()

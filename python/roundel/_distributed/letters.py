@@ -8,11 +8,12 @@ import weakref
 import torch
 
 from roundel import _core
-from roundel._distributed.operations import fill, flat
-from roundel._distributed.work import NO_LIMIT, Outcome
+from roundel._distributed.operations import flat, settle, write_back
+from roundel._distributed.work import NO_LIMIT, Outcome, profiled
 from roundel._errors import HorovodInternalError
 from roundel._runtime import tags
 from roundel.torch._adapter import ADAPTER
+from roundel.torch._compiling import uncompiled_methods
 
 _collectors: weakref.WeakKeyDictionary[threading.Thread, _core.ProcessSet] = weakref.WeakKeyDictionary()
 
@@ -23,6 +24,7 @@ def send(native: _core.ProcessSet, tensor: torch.Tensor, rank: int, tag: int) ->
     return Outcome([tensor])
 
 
+@uncompiled_methods
 class Receive(Outcome):
     done = False
 
@@ -30,6 +32,7 @@ class Receive(Outcome):
         self, native: _core.ProcessSet, tensor: torch.Tensor, rank: int | None, tag: int, timeout: float
     ) -> None:
         super().__init__([tensor])
+        settle(tensor)
         self._native = native
         self._receipt = native.receive(rank, tag)
         self._source = -1
@@ -40,7 +43,7 @@ class Receive(Outcome):
         self._stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
 
     def wait(self, timeout: datetime.timedelta = NO_LIMIT) -> bool:
-        self._collect(timeout.total_seconds() or self._timeout)
+        profiled("wait", self._collect, timeout.total_seconds() or self._timeout)
         return super().wait()
 
     def is_completed(self) -> bool:
@@ -91,8 +94,7 @@ class Receive(Outcome):
                 self._stream.synchronize()
             values = flat(tensor)
             values[: data.nbytes // tensor.itemsize] = torch.frombuffer(data, dtype=values.dtype)
-            if values.data_ptr() != tensor.data_ptr():
-                fill(tensor, values)
+            write_back(tensor, values)
             if self._stream is not None:
                 torch.cuda.current_stream(tensor.device).synchronize()
 

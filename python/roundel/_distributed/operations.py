@@ -17,6 +17,7 @@ from roundel import _core
 from roundel._errors import HorovodInternalError
 from roundel._runtime import ops
 from roundel._runtime.calls import Call, Kind, Outcome, run
+from roundel.torch._adapter import is_wrapper, unwrapped
 
 Action = Callable[[], object]
 Tensors = Sequence[torch.Tensor]
@@ -67,7 +68,7 @@ class Operations:
             values = flat(tensor) if root == self._rank else flat(tensor).clone()
             self._reduce_in_place([values], op, kind, root)
             if root == self._rank:
-                _write_back([tensor], [values])
+                write_back(tensor, values)
 
         return action
 
@@ -242,7 +243,7 @@ class Operations:
 
 def flat(tensor: torch.Tensor) -> torch.Tensor:
     """Return the values as a vector that autograd does not watch: a view if possible, else a copy."""
-    values = tensor.data
+    values = unwrapped(tensor) if is_wrapper(tensor) else tensor.data
     if not _is_plain(values):
         values = values.clone(memory_format=torch.contiguous_format)
     if values.dim() != 1:
@@ -261,6 +262,18 @@ def fill(target: Tensors | torch.Tensor, values: torch.Tensor) -> None:
             fill(part, share)
 
 
+def write_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """Give a tensor the changes to what `flat` returned for it."""
+    if is_wrapper(tensor) or values.data_ptr() != tensor.data_ptr():
+        fill(tensor, values)
+
+
+def settle(tensor: torch.Tensor) -> None:
+    """Wait for the functional collective that makes the tensor, if any. Only the caller's thread may."""
+    if is_wrapper(tensor) and hasattr(tensor, "trigger_wait"):
+        tensor.trigger_wait()
+
+
 def _is_plain(tensor: torch.Tensor) -> bool:
     if tensor.layout is not torch.strided:
         raise ValueError(f"only all_reduce takes a sparse tensor, and only a COO one, not {tensor.layout}")
@@ -276,8 +289,7 @@ def _joined(source: Tensors | torch.Tensor) -> torch.Tensor:
 
 def _write_back(tensors: Tensors, flats: Tensors) -> None:
     for tensor, values in zip(tensors, flats, strict=True):
-        if values.data_ptr() != tensor.data_ptr():
-            fill(tensor, values)
+        write_back(tensor, values)
 
 
 def _checked(op: ReduceOp, tensors: Tensors) -> Any:

@@ -17,22 +17,34 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import ProcessGroup, ReduceOp, Store
 
-from roundel._distributed import NAME, letters
+from roundel._distributed import NAME, gaps, letters
 from roundel._distributed.bucket import Bucket, is_bucket
 from roundel._distributed.gpu_work import GpuCollective
-from roundel._distributed.operations import Action, Operations
+from roundel._distributed.operations import Action, Operations, settle
 from roundel._distributed.queue import GRACE_SECONDS, Queue
 from roundel._distributed.rendezvous import form_group
-from roundel._distributed.work import Collective, Outcome, Tensors, called_by_backward, lasting
+from roundel._distributed.work import (
+    Collective,
+    Outcome,
+    Tensors,
+    called_by_backward,
+    called_by_reducer,
+    lasting,
+    profiled,
+    typed,
+)
+from roundel.torch._compiling import uncompiled_methods
 from roundel.torch._gpu.channel import channel_of, close_channel
 from roundel.torch._gpu.lane import device_of
+
+# While this holds, a compiled graph may wait for an eager collective by its tensor, which torch cannot do for ours.
+_waits_by_tensor = getattr(torch._C._distributed_c10d, "_allow_inflight_collective_as_graph_input", bool)
 
 
 class _Descriptions(ProcessGroup):
     """What torch would look up on a C++ backend, which a group written in Python does not have."""
 
-    supports_coalescing = supports_splitting = supports_shrinking = supports_tensor_alloc = False
-    supports_time_estimate = False
+    supports_coalescing = supports_splitting = supports_shrinking = supports_time_estimate = False
     _name = _description = ""
 
     def __init__(self, store: Store, rank: int, size: int) -> None:
@@ -60,6 +72,9 @@ class _Descriptions(ProcessGroup):
     _set_group_name, _set_group_desc = setGroupName, setGroupDesc
     group_name, group_desc = property(getGroupName), property(getGroupDesc)
 
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
     def get_group_store(self) -> Store:
         return self._store
 
@@ -73,14 +88,16 @@ class _Descriptions(ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu"), torch.device("cuda")]
+        return [torch.device(kind) for kind in gaps.device_types()]
 
 
+@uncompiled_methods
 class RoundelProcessGroup(_Descriptions):
     """A method takes lists and an options object from torch, or from a program the shorter forms."""
 
     def __init__(self, store: Store, rank: int, size: int, timeout: datetime.timedelta) -> None:
         super().__init__(store, rank, size)
+        gaps.fill()
         self._timeout = timeout.total_seconds()
         self._group = form_group(store, rank, size, self._timeout)
         self._native = self._group.world()
@@ -93,57 +110,64 @@ class RoundelProcessGroup(_Descriptions):
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, *, op: Any = None) -> Outcome:
         if self._one_host and called_by_backward() and is_bucket(tensors, opts):
-            return Bucket(self._queue, self._native, tensors).start()
+            return profiled("all_reduce", Bucket(self._queue, self._native, tensors).start)
         tensors = _listed(tensors)
         if len(tensors) != 1:
             raise ValueError(f"allreduce takes one tensor, not {len(tensors)}; see allreduce_coalesced")
-        return self._start(self._operations.allreduce(tensors, _op(opts, op)), opts, tensors)
+        work = self._start("all_reduce", self._operations.allreduce(tensors, _op(opts, op)), opts, tensors)
+        return typed(work) if tensors[0].dtype is torch.float16 and called_by_reducer() else work
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Outcome:
-        return self._start(self._operations.allreduce(tensors, _op(opts)), opts, tensors)
+        return self._start("all_reduce", self._operations.allreduce(tensors, _op(opts)), opts, tensors)
 
     def reduce(
         self, tensors: Any, opts: Any = None, op: Any = None, timeout: Any = None, *, root: int = 0
     ) -> Outcome:
         (tensor,) = _listed(tensors)
-        return self._start(self._operations.reduce(tensor, _root(opts, root), _op(opts, op)), opts, [tensor])
+        return self._start(
+            "reduce", self._operations.reduce(tensor, _root(opts, root), _op(opts, op)), opts, [tensor]
+        )
 
     def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None, *, root: int = 0) -> Outcome:
         tensors = _listed(tensors)
-        return self._start(self._operations.broadcast(tensors, _root(opts, root)), opts, tensors)
+        return self._start("broadcast", self._operations.broadcast(tensors, _root(opts, root)), opts, tensors)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Outcome:
         if isinstance(inputs, torch.Tensor):
             outputs, inputs = [outputs], [inputs]
-        return self._start(self._operations.allgather(outputs, inputs), opts, _flattened(outputs), inputs)
+        return self._start(
+            "all_gather", self._operations.allgather(outputs, inputs), opts, _flattened(outputs), inputs
+        )
 
     def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Outcome:
         action = self._operations.allgather(list(zip(*outputs, strict=True)), inputs)  # they come by rank
-        return self._start(action, opts, _flattened(outputs), inputs)
+        return self._start("all_gather", action, opts, _flattened(outputs), inputs)
 
     def all_gather_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> Outcome:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Outcome:
-        return self._start(self._operations.allgather(outputs, inputs), opts, outputs, inputs)
+        return self._start("all_gather", self._operations.allgather(outputs, inputs), opts, outputs, inputs)
 
     def gather(
         self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None, *, root: int = 0
     ) -> Outcome:
         (tensor,), outputs = _listed(inputs), _flattened(outputs)
         return self._start(
-            self._operations.gather(outputs, tensor, _root(opts, root)), opts, outputs, [tensor]
+            "gather", self._operations.gather(outputs, tensor, _root(opts, root)), opts, outputs, [tensor]
         )
 
     def gather_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> Outcome:
-        return self._start(self._operations.gather(output, tensor, _root(opts, 0)), opts, [output], [tensor])
+        return self._start(
+            "gather", self._operations.gather(output, tensor, _root(opts, 0)), opts, [output], [tensor]
+        )
 
     def scatter(
         self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None, *, root: int = 0
     ) -> Outcome:
         (output,), inputs = _listed(outputs), _flattened(inputs)
         return self._start(
-            self._operations.scatter(output, inputs, _root(opts, root)), opts, [output], inputs
+            "scatter", self._operations.scatter(output, inputs, _root(opts, root)), opts, [output], inputs
         )
 
     def reduce_scatter(
@@ -152,16 +176,22 @@ class RoundelProcessGroup(_Descriptions):
         if isinstance(outputs, torch.Tensor):
             outputs, inputs = [outputs], [inputs]
         action = self._operations.reducescatter(outputs, inputs, _op(opts, op))
-        return self._start(action, opts, outputs, _flattened(inputs))
+        return self._start("reduce_scatter", action, opts, outputs, _flattened(inputs))
 
     def reduce_scatter_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> Outcome:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Outcome:
-        return self._start(self._operations.reducescatter(outputs, inputs, _op(opts)), opts, outputs, inputs)
+        return self._start(
+            "reduce_scatter",
+            self._operations.reducescatter(outputs, inputs, _op(opts)),
+            opts,
+            outputs,
+            inputs,
+        )
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Outcome:
-        return self._start(self._operations.alltoall(outputs, inputs), opts, outputs, inputs)
+        return self._start("all_to_all", self._operations.alltoall(outputs, inputs), opts, outputs, inputs)
 
     def all_to_all_single(
         self,
@@ -173,7 +203,7 @@ class RoundelProcessGroup(_Descriptions):
         timeout: Any = None,
     ) -> Outcome:
         action = self._operations.alltoall_rows(output, input, output_split_sizes, input_split_sizes)
-        return self._start(action, opts, [output], [input])
+        return self._start("all_to_all", action, opts, [output], [input])
 
     # The names that other versions of torch use.
     gather_into_tensor = gather_single
@@ -184,7 +214,7 @@ class RoundelProcessGroup(_Descriptions):
     alltoall_base = all_to_all_single
 
     def barrier(self, opts: Any = None, timeout: Any = None) -> Outcome:
-        return self._start(self._operations.barrier(), opts, [])
+        return self._start("barrier", self._operations.barrier(), opts, [])
 
     def monitored_barrier(
         self, timeout: datetime.timedelta | None = None, wait_all_ranks: bool = False
@@ -195,11 +225,13 @@ class RoundelProcessGroup(_Descriptions):
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> Outcome:
         (tensor,) = tensors
-        return letters.send(self._native, tensor, dstRank, tag)
+        return profiled("send", letters.send, self._native, tensor, dstRank, tag)
 
     def recv(self, tensors: Tensors, srcRank: int | None, tag: int) -> Outcome:
         (tensor,) = tensors
-        return self._noted(letters.Receive(self._native, tensor, srcRank, tag, self._timeout))
+        return self._noted(
+            profiled("recv", letters.Receive, self._native, tensor, srcRank, tag, self._timeout)
+        )
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Outcome:
         return self.recv(tensors, None, tag)
@@ -210,7 +242,7 @@ class RoundelProcessGroup(_Descriptions):
     def _end_coalescing(self, device: torch.device) -> Outcome:
         works, self._coalesced = self._coalesced or [], None
         outputs = [output for work in works for output in work.outputs]
-        return self._start(lambda: [work.wait() for work in works], None, outputs)
+        return self._start("coalesced", lambda: [work.wait() for work in works], None, outputs)
 
     def shutdown(self) -> None:
         """Finish what was started, as programs need not wait for every collective, and leave."""
@@ -232,18 +264,25 @@ class RoundelProcessGroup(_Descriptions):
         self.abort() if failed else self.shutdown()
 
     def _start(
-        self, action: Action, opts: Any, outputs: Tensors, inputs: Tensors | tuple[()] = ()
+        self, name: str, action: Action, opts: Any, outputs: Tensors, inputs: Tensors | tuple[()] = ()
     ) -> Outcome:
-        blocking = not getattr(opts, "asyncOp", True)
-        tensors = [*outputs, *inputs]
-        if all(tensor.is_cpu for tensor in tensors):
+        blocking = not getattr(opts, "asyncOp", True) or _waits_by_tensor()
+        tensors, on_cpu = [*outputs, *inputs], True
+        for tensor in tensors:
+            if type(tensor) is not torch.Tensor:
+                settle(tensor)
+            on_cpu &= tensor.is_cpu
+        if on_cpu:
             work, delay = Collective(self._queue, action, outputs), GRACE_SECONDS
         else:  # the GPU would stand idle during a delay
             lane = channel_of(self._native).lane(device_of(tensors))
             work, delay = GpuCollective(self._queue, action, outputs, lane, lane.admit(tensors)), 0
-        self._queue.add(work, math.inf if blocking else delay)
         if blocking:
+            self._queue.add(work, math.inf)
+            profiled(name, self._queue.finish, work)
             work.wait()
+        else:
+            profiled(name, self._queue.add, work, delay)
         return lasting(self._noted(work))
 
     def _noted(self, work: Outcome) -> Outcome:

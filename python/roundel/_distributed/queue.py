@@ -60,7 +60,7 @@ class Queue:
                 oldest = self._take()
             self._run(oldest)
 
-    def watch(self, job: Job, timeout: float) -> bool:
+    def watch(self, job: Job, timeout: float | None) -> bool:
         """Leave the job to the background, and return whether it ended in time."""
         with self._lock:
             self._summon(0)

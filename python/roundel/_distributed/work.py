@@ -1,18 +1,20 @@
 """What a call returns: torch's `Work`, and its future."""
 
 import datetime
-import functools
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch.autograd import profiler
 from torch.distributed import Work
 
 from roundel._distributed.queue import Queue
 from roundel._errors import HorovodInternalError
+from roundel.torch._compiling import uncompiled_methods
 
+T = TypeVar("T")
 Tensors = list[torch.Tensor]
 Future = torch.futures.Future[Tensors]
 
@@ -28,6 +30,25 @@ def called_by_backward(depth: int = 1) -> bool:
     return caller is not None and caller.f_code.co_name == "_engine_run_backward"
 
 
+def called_by_reducer() -> bool:
+    """Like `called_by_backward`, but also on autograd's thread for a GPU, and on a rank that has joined."""
+    caller = sys._getframe(1).f_back
+    return (
+        caller is None
+        or caller.f_code.co_name == "_engine_run_backward"
+        or caller.f_globals.get("__name__") == "torch.nn.parallel.distributed"
+    )
+
+
+def profiled(name: str, function: Callable[..., T], *args: Any) -> T:
+    """Make the call, as an event of torch's profiler if that is running."""
+    if not profiler._is_profiler_enabled:
+        return function(*args)
+    with profiler.record_function(f"roundel:{name}"):
+        return function(*args)
+
+
+@uncompiled_methods
 class Outcome(Work):
     """Work that has ended, unless a subclass says otherwise."""
 
@@ -98,6 +119,7 @@ def _unwrap(promise: Future) -> Tensors:
     return value
 
 
+@uncompiled_methods
 class Collective(Outcome):
     done = False
 
@@ -123,7 +145,7 @@ class Collective(Outcome):
 
     def wait(self, timeout: datetime.timedelta = NO_LIMIT) -> bool:
         if not timeout:
-            self._queue.finish(self)
+            self._finish()
         elif not self._queue.watch(self, timeout.total_seconds()):
             raise HorovodInternalError(f"the collective did not end within {timeout.total_seconds():g} s")
         return super().wait()
@@ -140,9 +162,23 @@ class Collective(Outcome):
         # DDP waits for the future when backward ends, so doing the work just before that holds up nothing.
         if called_by_backward(depth=2):
             engine: Any = torch.autograd.Variable._execution_engine
-            engine.queue_callback(functools.partial(self._queue.finish, self))
+            engine.queue_callback(self._finish)
         else:
             self._queue.hurry()
+
+    def _finish(self) -> None:
+        if not self.done:
+            profiled("wait", self._queue.finish, self)
+
+
+def typed(work: Outcome) -> Outcome:
+    """Wait, and return work whose future holds a C++ list of tensors, as DDP's built-in FP16 hook demands.
+
+    A future that Python completes later can only hold a Python object.
+    """
+    native: Any = torch._C
+    wrapped: Outcome = native._distributed_c10d._create_work_from_future(native.fork(work.result))
+    return wrapped
 
 
 def lasting(work: Outcome) -> Outcome:

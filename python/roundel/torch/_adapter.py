@@ -10,6 +10,7 @@ from roundel.torch._autograd import run_recorded
 from roundel.torch._gpu.transfer import GpuTransfer
 
 _CODES = {getattr(torch, name): code for code, name in enumerate(_core.DTYPE_NAMES)}
+_NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
 def require_supported(tensor: torch.Tensor) -> None:
@@ -21,9 +22,30 @@ def require_supported(tensor: torch.Tensor) -> None:
         )
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Such a tensor, like the result of a tensor-parallel layer, may have no memory of its own."""
+    return type(tensor).__torch_dispatch__ is not _NO_DISPATCH
+
+
+def unwrapped(wrapper: torch.Tensor) -> torch.Tensor:
+    """Return a plain copy of its values."""
+    values = torch.empty(wrapper.shape, dtype=wrapper.dtype, device=wrapper.device)
+    try:
+        values.copy_(wrapper.detach())
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise ValueError(
+            f"a collective cannot read a {type(wrapper).__name__}; pass the plain tensor that it holds"
+        ) from error
+    if is_wrapper(values):
+        raise ValueError(f"a collective cannot be traced with a {type(values).__name__}")
+    return values
+
+
 class _TorchAdapter(Adapter):
     def plain(self, tensor: torch.Tensor) -> torch.Tensor:
         require_supported(tensor)
+        if is_wrapper(tensor):
+            return unwrapped(tensor)
         if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
             return tensor
         return tensor.detach().resolve_conj().resolve_neg().contiguous()

@@ -4,12 +4,14 @@
 small allreduce. So these leave the marks that the compiler looks for, and return the function itself.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
 F = TypeVar("F", bound=Callable[..., Any])
+C = TypeVar("C", bound=type)
 
 _FRAMES: Any = torch._C._dynamo.eval_frame
 _REASON = "Roundel's calls between ranks run outside the graph, so compile without fullgraph=True"
@@ -18,6 +20,14 @@ _REASON = "Roundel's calls between ranks run outside the graph, so compile witho
 def uncompiled(function: F) -> F:
     """The function runs as written, and so does all that it calls."""
     return _mark(function, _FRAMES._FrameAction.SKIP)
+
+
+def uncompiled_methods(kind: C) -> C:
+    """For a class that torch's C++ calls, at any time. A compiled function may be running then."""
+    for member in vars(kind).values():
+        if inspect.isfunction(member):
+            uncompiled(member)
+    return kind
 
 
 def untraced(function: F) -> F:
