@@ -2,9 +2,10 @@
 
 import importlib
 import io
+import pickle
 import sys
 from types import ModuleType
-from typing import Any
+from typing import IO, Any
 
 import cloudpickle
 
@@ -19,6 +20,23 @@ class Pickler(cloudpickle.CloudPickler):
                 if module is obj:
                     return importlib.import_module, (name,)
         return super().reducer_override(obj)
+
+
+class Unpickler(pickle.Unpickler):
+    """Leaves alone a class that was pickled by value and that this process has already.
+
+    cloudpickle finds such a class again, and would replace its methods with copies that have copied globals.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self._known = set(cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS)
+
+    def find_class(self, module: str, name: str) -> Any:
+        found, known = super().find_class(module, name), self._known
+        if module.startswith("cloudpickle.") and name == "_class_setstate":
+            return lambda kind, state: None if kind in known else found(kind, state)
+        return found
 
 
 def dumps(obj: object) -> bytes:

@@ -113,8 +113,8 @@ class LightningEstimator(Estimator[LightningTrainer, LightningModel]):
             _check_lightning_module(package, model, plain)
             objective = None
         else:
-            objective = TorchEstimator(model=model, **plain)._make_trainer(plan).objective
-        pickling.dumps(model, {name: getattr(self, name) for name in _SENT})
+            objective = TorchEstimator(model=model, **plain)._make_parts(plan).objective
+        pickling.dumps({name: getattr(self, name) for name in _SENT})
         return LightningTrainer(
             package=package,
             model=model,

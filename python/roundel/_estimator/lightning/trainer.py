@@ -43,7 +43,8 @@ class LightningTrainer:
     saved_seed: int | None = None
 
     def copy(self) -> "LightningTrainer":
-        copied = pickling.clone(self.model, {"model": self.model, "optimizer": self.optimizer})
+        given = {"model": self.model, "optimizer": self.optimizer}
+        copied = pickling.Shipment(given).clone(given)
         return _assemble(vars(self) | copied | {"is_result": True})
 
     def restore(self, contents: bytes) -> Position:
@@ -144,7 +145,7 @@ class LightningTrainer:
         model.load_state_dict(saved["state_dict"], strict=getattr(model, "strict_loading", True))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (pickling.dumps(self.model, vars(self)),)
+        return _unpickle, (pickling.dumps(vars(self)),)
 
 
 def _optimizers_of(module: Any) -> list[Optimizer]:

@@ -5,28 +5,27 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
 from roundel._estimator import checks
 from roundel._estimator.estimator import Estimator
-from roundel._estimator.logs import scalars_of
 from roundel._estimator.params import parameter, replaced, with_accessors
 from roundel._estimator.plan import Plan
-from roundel._estimator.torch import pickling, saving, state
+from roundel._estimator.torch import keeping, optimizers, pickling, saving
 from roundel._estimator.torch.model import TorchModel
-from roundel._estimator.torch.modules import check_module
+from roundel._estimator.torch.modules import check_global_hooks, check_module, twins
 from roundel._estimator.torch.monitor import Monitor
 from roundel._estimator.torch.objective import Objective, check_losses
-from roundel._estimator.torch.trainer import TorchTrainer
+from roundel._estimator.torch.rates import takes_figure
+from roundel._estimator.torch.trainer import Parts, TorchTrainer
 from roundel._runtime.compression import check_compression
 from roundel.torch._optimizer import Distributed
 
 _SENT = (
     *("model", "optimizer", "lr_scheduler", "loss", "loss_constructors", "metrics"),
-    *("train_minibatch_fn", "gradient_compression", "callbacks", "transformation_fn"),
+    *("train_minibatch_fn", "gradient_compression", "callbacks"),
 )
 
 
@@ -59,20 +58,29 @@ class TorchEstimator(Estimator[TorchTrainer, TorchModel]):
     monitor_mode: str = parameter("whether its 'min' or its 'max' is best", "min")
     early_stopping_patience: int | None = parameter("the epochs without improvement after which to stop")
     early_stopping_min_delta: float = parameter("what a change must exceed to be an improvement", 0.0)
-    keep_best: bool = parameter("whether the result has the best epoch's weights, not the last's", False)
+    keep_best: bool = parameter("whether the result is the best epoch's model, not the last's", False)
     callbacks: Sequence[Any] = parameter("functions of (model, history entry), called after each epoch", [])
 
     continuous_cols: Any = replaced("list the columns in feature_cols")
     categorical_cols: Any = replaced("list the columns in feature_cols, with 'int64' in input_dtypes")
 
     def _make_trainer(self, plan: Plan) -> TorchTrainer:
+        parts = self._make_parts(plan)
+        # Whatever could not be sent to the workers, or kept in a checkpoint, is named now.
+        pickling.dumps({"transformation_fn": self.transformation_fn})
+        shipment = pickling.Shipment(vars(parts), {name: getattr(self, name) for name in _SENT})
+        twins(parts.optimizer, parts.model, *parts.users)
+        if plan.takes_checkpoints:
+            keeping.state_of(parts.model, parts.optimizer, parts.scheduler)
+        return TorchTrainer(shipment)
+
+    def _make_parts(self, plan: Plan) -> Parts:
         model, optimizer = check_module(self.model), self.optimizer
         if not isinstance(optimizer, Optimizer):
             raise ValueError(f"optimizer must be an instance of torch.optim.Optimizer, not {optimizer!r}")
         if isinstance(optimizer, Distributed):
             raise ValueError("optimizer must not be a DistributedOptimizer: fit wraps it on each worker")
-        if isinstance(optimizer, torch.optim.LBFGS):
-            raise ValueError("optimizer cannot be LBFGS, which evaluates the loss many times in a step")
+        check_global_hooks()
         if plan.checkpoint_steps and self.train_minibatch_fn is not None:
             raise ValueError(
                 "checkpoint_every_n_steps cannot be used with train_minibatch_fn, "
@@ -80,22 +88,19 @@ class TorchEstimator(Estimator[TorchTrainer, TorchModel]):
             )
         compression = check_compression("gradient_compression", self.gradient_compression)
         objective = self._make_objective(plan)
-        trainer = TorchTrainer(
+        return Parts(
             model=model,
             optimizer=optimizer,
+            loss=self.loss,
             objective=objective,
             monitor=self._make_monitor(plan, objective),
-            scheduler=self._check_scheduler(),
+            scheduler=self._check_scheduler(optimizer),
             scheduler_interval=self.lr_scheduler_interval,
             batches_per_update=checks.whole("backward_passes_per_step", self.backward_passes_per_step),
             minibatch_fn=checks.function("train_minibatch_fn", self.train_minibatch_fn),
             compression=compression,
             callbacks=checks.function_list("callbacks", self.callbacks),
         )
-        # Whatever could not be sent to the workers, or kept in a checkpoint, is named now.
-        pickling.dumps(model, {name: getattr(self, name) for name in _SENT})
-        state.state_of(model, optimizer, trainer.scheduler)
-        return trainer
 
     def _make_objective(self, plan: Plan) -> Objective:
         labels, weighted = [label.column for label in plan.labels], plan.sample_weight is not None
@@ -119,7 +124,7 @@ class TorchEstimator(Estimator[TorchTrainer, TorchModel]):
         )
 
     def _make_monitor(self, plan: Plan, objective: Objective) -> Monitor:
-        figures = list(scalars_of(objective.summarize(objective.new_sums())))
+        figures = objective.figure_names(self.monitor)
         delta: Any = self.early_stopping_min_delta
         if not isinstance(delta, Real) or not float(delta) >= 0:
             raise ValueError(f"early_stopping_min_delta must be a number that is at least 0, not {delta!r}")
@@ -132,30 +137,22 @@ class TorchEstimator(Estimator[TorchTrainer, TorchModel]):
             keep_best=bool(self.keep_best),
         )
 
-    def _check_scheduler(self) -> LRScheduler | None:
+    def _check_scheduler(self, optimizer: Optimizer) -> LRScheduler | None:
         scheduler = self.lr_scheduler
         if scheduler is not None and (
-            not isinstance(scheduler, LRScheduler) or scheduler.optimizer is not self.optimizer
+            not isinstance(scheduler, LRScheduler) or scheduler.optimizer not in optimizers.within(optimizer)
         ):
             raise ValueError(
                 f"lr_scheduler must be a scheduler that is built on optimizer, not {scheduler!r}"
             )
         if checks.one_of("lr_scheduler_interval", self.lr_scheduler_interval, ["epoch", "step"]) == "step":
-            if isinstance(scheduler, ReduceLROnPlateau):
-                raise ValueError("lr_scheduler_interval must be 'epoch' for ReduceLROnPlateau")
+            if takes_figure(scheduler):
+                raise ValueError(f"lr_scheduler_interval must be 'epoch' for {type(scheduler).__name__}")
             if self.train_minibatch_fn is not None:
                 raise ValueError("lr_scheduler_interval must be 'epoch' with train_minibatch_fn")
         return scheduler
 
     def _make_model(self, trainer: TorchTrainer, **shared: Any) -> TorchModel:
-        trainer.model.zero_grad()
-        if trainer.monitor.keep_best:
-            assert trainer.monitor.best is not None
-            trainer.model.load_state_dict(trainer.monitor.best["model"])
-        return TorchModel(
-            model=trainer.model.eval(),
-            optimizer=trainer.optimizer,
-            loss=self.loss,
-            loss_constructors=self.loss_constructors,
-            **shared,
-        )
+        result = {"loss": self.loss} | trainer.shipment.unpack(shared.pop("result"))
+        result["model"].eval()
+        return TorchModel(**result, loss_constructors=self.loss_constructors, **shared)

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from roundel._estimator.model import Model
 from roundel._estimator.params import parameter, with_accessors
 from roundel._estimator.torch import pickling, saving
-from roundel._estimator.torch.modules import check_module
+from roundel._estimator.torch.modules import check_module, evaluating
 from roundel._estimator.torch.objective import outputs_of
 
 
@@ -46,18 +46,12 @@ class TorchNetwork:
     @torch.no_grad()
     def __call__(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         # This may be the caller's own module, so its modes are put back.
-        training = [layer for layer in self.model.modules() if layer.training]
-        try:
-            if training:
-                self.model.eval()
+        with evaluating(self.model):
             result = self.model(*map(torch.from_numpy, inputs))
-        finally:
-            for layer in training:
-                layer.training = True
         return [output.detach().double().numpy() for output in outputs_of(result, self.outputs)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (pickling.dumps(self.model, vars(self)),)
+        return _unpickle, (pickling.dumps(vars(self)),)
 
 
 def _unpickle(pickled: bytes) -> TorchNetwork:

@@ -4,10 +4,8 @@ import dataclasses
 import math
 from typing import Any
 
-from torch import nn
-
+from roundel._engine.failure import InputError
 from roundel._estimator.logs import scalars_of
-from roundel._estimator.torch import state
 
 
 @dataclasses.dataclass
@@ -32,16 +30,24 @@ class Monitor:
         self.best = best if usable else None
 
     def value(self, summary: dict[str, Any]) -> float:
-        return scalars_of(summary[self.side])[self.name]
+        figures = scalars_of(summary[self.side])
+        if self.name not in figures:  # how many values a torchmetrics object has shows only now
+            raise InputError(f"monitor must be one of {list(figures)}, not {self.name!r}")
+        return figures[self.name]
 
-    def judge(self, summary: dict[str, Any], epochs: int, model: nn.Module, leads: bool) -> bool:
-        """Take the summary of the run's epoch number `epochs`, from 1. Return whether to stop."""
+    def improves(self, summary: dict[str, Any], epochs: int) -> bool:
+        """Take the summary of the run's epoch number `epochs`, from 1. Return whether it is now the best."""
         if self.patience is None and not self.keep_best:
             return False
         value, sign = self.value(summary), 1 if self.mode == "max" else -1
         best = self.best
         if best is None or math.isnan(best["value"]) or sign * (value - best["value"]) > self.min_delta:
-            best = self.best = {"figure": self._figure, "value": value, "epochs": epochs}
-            if self.keep_best and leads:
-                best["model"] = state.copy_of_weights(model)
-        return self.patience is not None and epochs - best["epochs"] >= self.patience
+            self.best = {"figure": self._figure, "value": value, "epochs": epochs}
+        return self.best is not best
+
+    def stops(self, epochs: int) -> bool:
+        return (
+            self.patience is not None
+            and self.best is not None
+            and epochs - self.best["epochs"] >= self.patience
+        )

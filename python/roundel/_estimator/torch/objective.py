@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from roundel._estimator import checks
+from roundel._estimator.torch import metrics
 
 Criterion = Callable[..., Any]
 
@@ -50,6 +51,7 @@ class Objective:
     features: int
     weighted: bool  # whether a batch ends with sample weights
     output_sizes: list[int] | None = None  # values per row, once a batch has been seen
+    _tallies: dict[tuple[str, int, int], dict[str, metrics.Tally]] = dataclasses.field(default_factory=dict)
 
     def construct(self, device: torch.device, **offered: Any) -> None:
         """Make the losses from `loss_constructors`. Each gets those of the keywords that it takes."""
@@ -64,6 +66,10 @@ class Objective:
         for criterion in itertools.chain(self.losses, *self.metric_groups):
             if isinstance(criterion, nn.Module):  # it may hold tensors, such as the weights of classes
                 criterion.to(device)
+        for side, (g, group) in itertools.product(("train", "validation"), enumerate(self.metric_groups)):
+            for i, metric in enumerate(group):
+                if metrics.is_stateful(metric):
+                    self._tallies[side, g, i] = metrics.tallies_of(metric, self._name(g, i))
 
     def unpack(self, batch: dict[str, Tensor]) -> tuple[list[Tensor], list[Tensor], Tensor | None]:
         """Return a batch's inputs, labels and sample weights."""
@@ -101,22 +107,58 @@ class Objective:
         return [0.0] * (1 + len(self.metric_groups) * len(self.labels))
 
     def record(
-        self, outputs: Sequence[Tensor], labels: Sequence[Tensor], loss: float, rows: int, sums: list[float]
+        self,
+        outputs: Sequence[Tensor],
+        labels: Sequence[Tensor],
+        loss: float,
+        rows: int,
+        sums: list[float],
+        side: str = "train",
     ) -> None:
-        """Add a batch's loss and metrics to `sums`, each times `rows`."""
+        """Add a batch's loss and metrics to `sums`, each times `rows`, or to the tallies of its `side`."""
         if self.output_sizes is None:
             self.output_sizes = [output.numel() // rows for output in outputs]
         sums[0] += rows * loss
         for g, group in enumerate(self.metric_groups):
             with torch.no_grad():
                 for i, metric in enumerate(group):
-                    sums[1 + g * len(group) + i] += rows * float(metric(outputs[i].detach(), labels[i]))
+                    if (tallies := self._tallies.get((side, g, i))) is None:
+                        sums[1 + g * len(group) + i] += rows * float(metric(outputs[i].detach(), labels[i]))
+                    else:
+                        for tally in tallies.values():
+                            tally.update(outputs[i].detach(), labels[i])
 
-    def summarize(self, means: Sequence[float]) -> dict[str, Any]:
-        """Return one side of a history entry, given the means of what `record` summed."""
-        metrics = iter(means[1:])
-        groups = range(len(self.metric_groups))
-        return {
-            "loss": means[0],
-            "all_metrics": [{f"group_{g}_{label}": next(metrics) for label in self.labels} for g in groups],
-        }
+    def summarize(self, means: Sequence[float], side: str | None = None) -> dict[str, Any]:
+        """Return one side of a history entry, given the means of what `record` summed.
+
+        The torchmetrics objects are there only if `side` is given. That is collective, and empties them.
+        """
+        groups: list[dict[str, float]] = [{} for _ in self.metric_groups]
+        for g, group in enumerate(self.metric_groups):
+            for i, metric in enumerate(group):
+                if not metrics.is_stateful(metric):
+                    groups[g][self._name(g, i)] = means[1 + g * len(group) + i]
+                elif side is not None:
+                    for name, tally in self._tallies[side, g, i].items():
+                        groups[g] |= metrics.figures_in(tally.compute(), name)
+                        tally.reset()
+        return {"loss": means[0], "all_metrics": groups}
+
+    def tallies(self, side: str = "train") -> list[metrics.Tally]:
+        """Return what `record` has fed for one side."""
+        return [tally for key, each in self._tallies.items() if key[0] == side for tally in each.values()]
+
+    def figure_names(self, wanted: Any = None) -> list[str]:
+        """Return the names in a summary. A torchmetrics object's may go on, as `wanted` does."""
+        names = ["loss"]
+        for g, group in enumerate(self.metric_groups):
+            for i, metric in enumerate(group):
+                own = [self._name(g, i)]
+                if metrics.is_stateful(metric):
+                    own = list(metrics.tallies_of(metric, own[0]))
+                    own += [wanted] if str(wanted).startswith(tuple(f"{name}_" for name in own)) else []
+                names += own
+        return names
+
+    def _name(self, group: int, label: int) -> str:
+        return f"group_{group}_{self.labels[label]}"

@@ -1,93 +1,187 @@
-"""Copies of a model together with whatever refers to it, for this process or for another."""
+"""Copies of a model together with whatever refers to it: to the workers and back, or for a file."""
 
+import collections
+import contextlib
 import io
 import operator
 import pickle
-from collections.abc import Callable, Mapping
-from types import FunctionType
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any, TypeVar
 
+import cloudpickle
 import torch
 from torch import nn
-from torch.jit import ScriptModule
-from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from roundel import _pickling
+from roundel._estimator.torch.reductions import Pickler, Reducing, same_as
+
+T = TypeVar("T")
+
+_CONSTANTS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 
 
-class _Pickler(_pickling.Pickler):
-    """Adds TorchScript modules, and the attributes that an optimizer's own pickling drops."""
-
-    def __init__(self, file: io.BytesIO, model: nn.Module) -> None:
-        super().__init__(file)
-        # A script is saved whole, so other references to its parameters must be looked up in the copy.
-        self._scripted: dict[int, tuple[torch.Tensor, ScriptModule, str]] = {}
-        for module in model.modules():
-            if isinstance(module, ScriptModule):
-                for name, weight in module.named_parameters():
-                    self._scripted.setdefault(id(weight), (weight, module, name))
-
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, ScriptModule):
-            saved = io.BytesIO()
-            torch.jit.save(obj, saved)
-            saved.seek(0)
-            return torch.jit.load, (saved, "cpu")
-        if id(obj) in self._scripted:
-            _, module, name = self._scripted[id(obj)]
-            return operator.attrgetter(name), (module,)
-        if isinstance(obj, Optimizer):
-            # A scheduler replaces `step` on the instance with a wrapper that is tied to the original.
-            return object.__new__, (type(obj),), {k: v for k, v in vars(obj).items() if k != "step"}
-        return super().reducer_override(obj)
-
-
-def dumps(model: nn.Module, parts: Mapping[str, Any], refer: Callable[[Any], Any] | None = None) -> bytes:
-    """Pickle `parts`, a dict by parameter name. What refers to `model` will refer to its copy.
-
-    An object for which `refer` returns a key is left out, and `loads` asks for it by that key.
-    """
-    kind = (
-        _Pickler if refer is None else type("Referring", (_Pickler,), {"persistent_id": staticmethod(refer)})
-    )
-
-    def attempt(value: Any) -> bytes:
-        file = io.BytesIO()
-        kind(file, model).dump(value)
-        return file.getvalue()
-
+def dumps(parts: Mapping[str, Any], make: Callable[[io.BytesIO], Pickler] = Pickler) -> bytes:
+    """Pickle `parts`, a dict by parameter name. What they share, their copies will share."""
     try:
-        return attempt(parts)
+        return _dump(parts, make)
     except Exception:
-        for name, part in parts.items():
-            try:
-                attempt(part)
-            except Exception as error:
-                raise ValueError(f"{name} cannot be pickled: {error}") from error
+        _name_the_fault(parts)
         raise
 
 
-def loads(pickled: bytes, look_up: Callable[[Any], Any]) -> dict[str, Any]:
-    """Undo `dumps`, given the objects that it left out."""
+def _dump(value: Any, make: Callable[[io.BytesIO], Pickler] = Pickler) -> bytes:
+    # Hooks are numbered within a process. Unpickling a handle makes the receiver go on from its number,
+    # so that a new hook does not replace one that came in the pickle.
+    handle = RemovableHandle(collections.OrderedDict())
+    file = io.BytesIO()
+    make(file).dump(Reducing((operator.getitem, ((handle, value), 1))))
+    return file.getvalue()
 
-    class Reader(pickle.Unpickler):
+
+def _name_the_fault(parts: Mapping[str, Any]) -> None:
+    for name, part in parts.items():
+        try:
+            _dump(part)
+        except Exception as error:
+            raise ValueError(f"{name} cannot be pickled: {error}") from error
+
+
+def loads(pickled: bytes, look_up: Callable[[Any], Any]) -> dict[str, Any]:
+    """Undo `dumps`, given the objects for which the pickler had a `persistent_id`."""
+
+    class Reader(_pickling.Unpickler):
         def persistent_load(self, pid: Any) -> Any:
             return look_up(pid)
 
     return dict(Reader(io.BytesIO(pickled)).load())
 
 
-def clone(model: nn.Module, parts: Mapping[str, Any]) -> dict[str, Any]:
-    """Copy `parts` within this process, sharing their classes and functions.
+def reachable(root: Any, kind: type[T], but_not_through: Any = ()) -> list[T]:
+    """Return the objects of a `kind` that a copy of `root` would hold, in an order that any process finds."""
+    found: dict[int, T] = {}
 
-    Unpickling a class of the main program here would rebind the original's methods to copied globals.
+    class Sink:
+        def write(self, data: Any) -> None:
+            pass
+
+    class Finder(Pickler):
+        def persistent_id(self, obj: Any) -> int | None:
+            if issubclass(type(obj), kind):
+                found.setdefault(id(obj), obj)
+            return 0 if type(obj) is torch.UntypedStorage or issubclass(type(obj), but_not_through) else None
+
+    Finder(Sink()).dump(root)  # type: ignore[arg-type]
+    return list(found.values())
+
+
+class Shipment:
+    """Objects on their way to the workers, and the way back for what becomes of them there.
+
+    The driver makes one and pickles it. A worker calls `open` and later `pack`, and the driver `unpack`.
+    If `parts` cannot be pickled, the error names the one of `parameters`, or else of `parts`, that is why.
     """
-    code: list[Any] = []
 
-    def refer(obj: Any) -> int | None:
-        if not isinstance(obj, type | FunctionType):
-            return None
-        code.append(obj)
-        return len(code) - 1
+    def __init__(self, parts: Mapping[str, Any], parameters: Mapping[str, Any] | None = None) -> None:
+        self._code: list[Any] = []  # the classes and functions that went by value, as this process has them
+        self._uses: dict[int, list[Any]] = {}  # on a worker, what each function used when it arrived
+        code = self._code
 
-    return loads(dumps(model, parts, refer), code.__getitem__)
+        class Noting(Pickler):
+            def reducer_override(self, obj: Any) -> Any:
+                reduced = super().reducer_override(obj)
+                if reduced is not NotImplemented and issubclass(type(obj), type | FunctionType):
+                    code.append(obj)
+                return reduced
+
+        try:
+            self._pickled = _dump((parts, code), Noting)
+        except Exception:
+            _name_the_fault({**(parameters or {}), **parts})
+            raise
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_pickled": self._pickled}
+
+    def open(self) -> dict[str, Any]:
+        """Return this worker's copy of the parts, once."""
+        parts, self._code = pickle.loads(vars(self).pop("_pickled"))
+        self._uses = {id(each): _used_by(each) for each in self._code if isinstance(each, FunctionType)}
+        return dict(parts)
+
+    def pack(self, parts: Mapping[str, Any], replacing: Iterable[tuple[Any, Any]] = ()) -> bytes:
+        """Pickle a worker's objects for the driver, on the CPU. Of each pair, the second goes for the first.
+
+        An attribute that a module has gained and that cannot be pickled, such as an open file, becomes None.
+        """
+        replaced = {id(old): new for old, new in replacing if old is not new}
+        try:
+            return self._pack(parts, replaced, torch.device("cpu"))
+        except Exception:
+            with self._without_faults(parts):
+                return self._pack(parts, replaced, torch.device("cpu"))
+
+    def unpack(self, packed: bytes) -> dict[str, Any]:
+        """Undo `pack`. The objects have this process's own classes, which are left as they are."""
+        return loads(packed, self._code.__getitem__)
+
+    def clone(self, parts: Mapping[str, Any]) -> dict[str, Any]:
+        """Copy a worker's objects, to its CPU."""
+        return self.unpack(self.pack(parts))
+
+    def _pack(self, value: Any, replaced: Mapping[int, Any], device: torch.device) -> bytes:
+        places = {id(each): i for i, each in enumerate(self._code) if self._is_constant(each, set())}
+
+        class Returning(Pickler):
+            def persistent_id(self, obj: Any) -> int | None:
+                return places.get(id(obj))
+
+            def reducer_override(self, obj: Any) -> Any:
+                return same_as(replaced[id(obj)]) if id(obj) in replaced else super().reducer_override(obj)
+
+        Returning.device = device
+        return _dump(value, Returning)
+
+    def _is_constant(self, value: Any, asked: set[int]) -> bool:
+        """A function that uses anything else, such as a layer in its closure, must go back as a copy."""
+        if isinstance(value, FunctionType):
+            if id(value) in asked or id(value) not in self._uses:
+                return True
+            asked.add(id(value))
+            now, before = _used_by(value), self._uses[id(value)]
+            is_same = len(now) == len(before) and all(map(operator.is_, now, before))
+            return is_same and all(self._is_constant(each, asked) for each in now)
+        if type(value) in (tuple, frozenset):
+            return all(self._is_constant(each, asked) for each in value)
+        return isinstance(value, (type, ModuleType, BuiltinFunctionType, *_CONSTANTS))
+
+    @contextlib.contextmanager
+    def _without_faults(self, parts: Mapping[str, Any]) -> Any:
+        roots = [part for part in parts.values() if isinstance(part, nn.Module)]
+        modules = [module for root in roots for module in root.modules()]
+        blank = dict.fromkeys(map(id, modules))
+        with contextlib.ExitStack() as stack:
+            for module in modules:
+                for name, value in list(vars(module).items()):
+                    if name.startswith("_") and name in vars(nn.Module()):
+                        continue
+                    try:
+                        self._pack(value, blank, torch.device("cpu"))
+                    except Exception as error:
+                        where = f"{type(module).__name__}.{name}"
+                        warnings.warn(f"{where} is None in the fitted model: {error}", stacklevel=1)
+                        stack.callback(vars(module).update, {name: value})
+                        vars(module)[name] = None
+            yield
+
+
+def _used_by(function: FunctionType) -> list[Any]:
+    names = cloudpickle.cloudpickle._extract_code_globals(function.__code__)
+    used = [function.__globals__[name] for name in names if name in function.__globals__]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it is empty
+            used.append(cell.cell_contents)
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    return [*used, *defaults, *vars(function).values()]

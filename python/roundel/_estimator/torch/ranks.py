@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from roundel._estimator import generators
 from roundel._estimator.devices import choose_gpu
 from roundel._estimator.plan import Plan
-from roundel._runtime import collectives
-from roundel._runtime.objects import allgather_object
+from roundel._estimator.position import Position
+from roundel._estimator.procedure import Session
+from roundel._runtime.objects import allgather_object, broadcast_object
 from roundel._runtime.state import rank, size
 from roundel.torch import broadcast_parameters
 
@@ -41,31 +43,72 @@ def seed(plan: Plan, saved: Mapping[str, Any], saved_seed: int | None, device: t
             torch.cuda.set_rng_state(saved["gpu_random_states"][rank()], device)
 
 
-def random_states(device: torch.device) -> dict[str, list[torch.Tensor]]:
+def start_generators(session: Session, saved: Mapping[str, Any], device: torch.device) -> None:
+    """Give this rank random numbers of its own: those of the checkpoint `saved`, if it had the same seed."""
+    torch.manual_seed(session.own_seed)
+    generators.seed(session.own_seed)
+    if len(saved.get("random_states", ())) != size():
+        return
+    if Position.from_json(saved["roundel"]).seed == session.plan.start.seed:
+        torch.set_rng_state(saved["random_states"][rank()])
+        if device.type == "cuda" and "gpu_random_states" in saved:
+            torch.cuda.set_rng_state(saved["gpu_random_states"][rank()], device)
+        if "other_random_states" in saved:
+            others = saved["other_random_states"][rank()].items()
+            generators.restore({name: [words.tolist(), *rest] for name, (words, *rest) in others})
+
+
+def random_states(device: torch.device) -> dict[str, list[Any]]:
     """Return the states of each rank's generators, as a checkpoint has them. Collective."""
-    own = {"random_states": torch.get_rng_state()}
+    own: dict[str, Any] = {"random_states": torch.get_rng_state().numpy()}
     if device.type == "cuda":
-        own["gpu_random_states"] = torch.cuda.get_rng_state(device)
-    return {
-        key: [torch.tensor(row) for row in collectives.allgather(state.numpy()[None])]
-        for key, state in own.items()
-    }
+        own["gpu_random_states"] = torch.cuda.get_rng_state(device).numpy()
+    everyone = allgather_object((own, generators.state()))
+    by_rank: dict[str, list[Any]] = {key: [torch.tensor(each[key]) for each, _ in everyone] for key in own}
+    # As lists, these 1,249 numbers for each rank would be most of the time that a small checkpoint takes.
+    by_rank["other_random_states"] = [
+        {name: [torch.tensor(words), *rest] for name, (words, *rest) in others.items()}
+        for _, others in everyone
+    ]
+    return by_rank
 
 
 def stored_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
     """Return those in the state dict. The others are caches, whose shapes may differ between ranks."""
     stored = model.state_dict().keys()
-    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+    buffers = model.named_buffers()
+    return {name: buffer for name, buffer in buffers if name in stored and not nn.parameter.is_lazy(buffer)}
 
 
 @torch.no_grad()
 def load_buffers(model: nn.Module, saved: Mapping[str, torch.Tensor]) -> None:
     for name, buffer in stored_buffers(model).items():
-        buffer.copy_(saved[name])
+        if buffer.shape == saved[name].shape and buffer.layout is torch.strided:
+            buffer.copy_(saved[name])
+        else:
+            buffer.data = saved[name].to(buffer.device)
 
 
 def synchronize_buffers(model: nn.Module, own_rows: int) -> None:
     """Copy them from the rank with the most rows. Not every buffer can be averaged. Collective."""
-    if buffers := stored_buffers(model):
-        rows = allgather_object(own_rows)
-        broadcast_parameters(buffers, root_rank=rows.index(max(rows)))
+    buffers = stored_buffers(model)
+    if size() == 1:
+        return
+    # A buffer may be sparse, or have grown to another size on each rank.
+    own = {name: _is_dense(each) and (each.dtype, each.shape) for name, each in buffers.items()}
+    rows, shapes = zip(*allgather_object((own_rows, own)), strict=True)
+    root = rows.index(max(rows))
+    alike = {name for name, shape in own.items() if shape and all(of.get(name) == shape for of in shapes)}
+    if alike:
+        broadcast_parameters({name: buffers[name] for name in alike}, root_rank=root)
+    if shapes[root].keys() != alike:
+        others = {name: each.cpu() for name, each in buffers.items() if name not in alike}
+        for name, value in broadcast_object(others, root).items():
+            if rank() != root:
+                owner, _, last = name.rpartition(".")
+                device = buffers[name].device if name in buffers else next(model.parameters(), value).device
+                model.get_submodule(owner)._buffers[last] = value.to(device)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_quantized

@@ -3,25 +3,35 @@
 A scheduler and a checkpoint see only the user's rates, so they suit any number of ranks.
 """
 
+import inspect
 import warnings
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from roundel._estimator.torch import optimizers
+
+
+def takes_figure(scheduler: LRScheduler | None) -> bool:
+    """Return whether its `step` needs the monitored figure, as that of `ReduceLROnPlateau` does."""
+    if isinstance(scheduler, ReduceLROnPlateau):
+        return True
+    first = next(iter(inspect.signature(scheduler.step).parameters.values()), None) if scheduler else None
+    return first is not None and first.kind is first.POSITIONAL_OR_KEYWORD and first.default is first.empty
 
 
 class Rates:
     def __init__(
         self, optimizer: Optimizer, scale: int, scheduler: LRScheduler | None, interval: str
     ) -> None:
-        self._optimizer = optimizer
+        self._optimizers = optimizers.within(optimizer)
         self._scale = scale
         self._scheduler = scheduler
         self._interval = interval if scheduler is not None else None
-        self._set: list[tuple[Any, Any]] = []  # each group's own rate, and the scaled one
-
-    def start_epoch(self) -> None:
-        self.multiply()
+        # By place, since loading a state dict replaces the groups: a group's own rate, and the scaled one.
+        self._set: dict[tuple[int, int], tuple[Any, Any]] = {}
 
     def updated(self) -> None:
         if self._interval == "step":
@@ -32,20 +42,36 @@ class Rates:
     def end_epoch(self, monitored: float) -> None:
         self.divide()
         if self._interval == "epoch":
-            self._schedule(*([monitored] if isinstance(self._scheduler, ReduceLROnPlateau) else []))
-
-    def _groups(self) -> list[dict[str, Any]]:
-        return [group for group in self._optimizer.param_groups if group.get("lr") is not None]
+            self._schedule(*([monitored] if takes_figure(self._scheduler) else []))
 
     def multiply(self) -> None:
-        self._set = [(group["lr"], group["lr"] * self._scale) for group in self._groups()]
-        for group, (_, scaled) in zip(self._groups(), self._set, strict=True):
-            group["lr"] = scaled
+        """Scale the rates that are not scaled yet, such as that of a new group."""
+        if self._scale != 1:
+            for place, group in self._groups().items():
+                if place not in self._set:
+                    own = group["lr"]
+                    group["lr"] = own * self._scale
+                    self._set[place] = own, group["lr"]
 
     def divide(self) -> None:
-        # Division would round, so it is only for a rate that the user's code has replaced.
-        for group, (own, scaled) in zip(self._groups(), self._set, strict=False):
-            group["lr"] = own if group["lr"] is scaled else group["lr"] / self._scale
+        """Put the user's rates back. Division would round, so it is only for one that was changed."""
+        if not self._set:
+            return
+        for place, group in self._groups().items():
+            if place in self._set:
+                (own, scaled), now = self._set[place], group["lr"]
+                is_same = now is scaled and not (isinstance(now, Tensor) and now._version)
+                group["lr"] = own if is_same else now / self._scale
+        self._set.clear()
+
+    def _groups(self) -> dict[tuple[int, int], dict[str, Any]]:
+        """A wrapper usually shares the groups of the optimizer that it wraps."""
+        found: dict[int, tuple[tuple[int, int], dict[str, Any]]] = {}
+        for i, optimizer in enumerate(self._optimizers):
+            for j, group in enumerate(getattr(optimizer, "param_groups", ())):
+                if group.get("lr") is not None:
+                    found.setdefault(id(group), ((i, j), group))
+        return dict(found.values())
 
     def _schedule(self, *monitored: Any) -> None:
         assert self._scheduler is not None

@@ -1,13 +1,14 @@
 """The torch files of a saved estimator or model. Tensors stay out of the pickle, so they always load."""
 
 import io
+import operator
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from roundel._estimator.torch import pickling, state
+from roundel._estimator.torch import pickling, reductions, state
 from roundel._runtime.compression import BY_PUBLIC_NAME
 
 _CODE, _WEIGHTS = "code.pkl", "weights.pt"
@@ -15,22 +16,24 @@ _NAMES = {id(value): name for name, value in BY_PUBLIC_NAME.items()}
 
 
 def freeze(values: Mapping[str, Any]) -> dict[str, bytes]:
-    given = values.get("model")
-    model = given if isinstance(given, nn.Module) else nn.Module()
+    model = values.get("model")
+    dtypes: state.Dtypes = {}
+    weights = state.weights_of(model, dtypes, strict=False) if isinstance(model, nn.Module) else {}
     tensors: list[torch.Tensor] = []
-    places: dict[int, int] = {}
+    keys: dict[int, int | str] = dict(_NAMES)
 
-    def refer(obj: Any) -> int | str | None:
-        if type(obj) is not torch.Tensor or vars(obj):  # a Parameter is pickled as a wrapper around one
-            return _NAMES.get(id(obj))
-        if id(obj) not in places:
-            places[id(obj)] = len(tensors)
-            tensors.append(obj)
-        return places[id(obj)]
+    class Pickler(reductions.Pickler):
+        def persistent_id(self, obj: Any) -> int | str | None:
+            return keys.get(id(obj))
 
-    code, weights = pickling.dumps(model, values, refer), io.BytesIO()
-    torch.save({"model": state.weights_of(model), "tensors": tensors}, weights)  # shared storage goes once
-    return {_CODE: code, _WEIGHTS: weights.getvalue()}
+        def reduce_memory(self, block: torch.UntypedStorage) -> reductions.Reduction:
+            tensors.append(reductions.flat(block, dtypes.get(reductions.memory_key(block), torch.uint8)))
+            keys[id(tensors[-1])] = len(tensors) - 1
+            return operator.methodcaller("untyped_storage"), (tensors[-1],)
+
+    code, file = pickling.dumps(values, Pickler), io.BytesIO()
+    torch.save({"model": weights, "tensors": tensors}, file)
+    return {_CODE: code, _WEIGHTS: file.getvalue()}
 
 
 def thaw(files: Mapping[str, bytes]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The checkpoint of a torch model: `torch.save` of tensors and JSON's types, and nothing else."""
 
 import collections
-import copy
+import contextlib
 import io
 import zipfile
 from collections.abc import Mapping
@@ -10,36 +10,26 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from roundel._estimator.position import Position
+from roundel._estimator.torch.reductions import memory_key
+
+Dtypes = dict[Any, torch.dtype]  # that of the first tensor in each block of memory
 
 
-def weights_of(model: nn.Module) -> dict[str, Any]:
-    """Return the model's state dict in plain types, sharing its tensors."""
-    weights = model.state_dict()
-    plain_weights: Any = collections.OrderedDict(plain(weights, "model.state_dict()"))
-    plain_weights._metadata = plain(getattr(weights, "_metadata", {}), "model.state_dict()._metadata")
-    return plain_weights  # type: ignore[no-any-return]
+def weights_of(model: nn.Module, dtypes: Dtypes | None = None, strict: bool = True) -> dict[str, Any]:
+    """Return the model's state dict in plain types, sharing its tensors. Lazy ones have no entry yet.
 
-
-def copy_of_weights(model: nn.Module) -> dict[str, Any]:
-    """Return the model's part of a checkpoint, as it is now."""
-    return copy.deepcopy(weights_of(model))
-
-
-def state_of(model: nn.Module, optimizer: Optimizer, scheduler: LRScheduler | None) -> dict[str, Any]:
-    """Return these objects' part of a checkpoint, sharing their tensors."""
-    state = {
-        "model": weights_of(model),
-        "optimizer": plain(optimizer.state_dict(), "optimizer.state_dict()"),
-        "optimizer_class": type(optimizer).__name__,
-    }
-    if scheduler is not None:
-        state["scheduler"] = plain(scheduler.state_dict(), "lr_scheduler.state_dict()")
-        state["scheduler_class"] = type(scheduler).__name__
-    return state
+    An entry that has no plain form is an error if `strict`, and is otherwise left out.
+    """
+    weights, dtypes = model.state_dict(), {} if dtypes is None else dtypes
+    found: Any = collections.OrderedDict()
+    for name, value in weights.items():
+        if not nn.parameter.is_lazy(value):
+            with contextlib.nullcontext() if strict else contextlib.suppress(ValueError):
+                found[name] = plain(value, f"model.state_dict()[{name!r}]", dtypes)
+    found._metadata = plain(getattr(weights, "_metadata", {}), "model.state_dict()._metadata")
+    return found  # type: ignore[no-any-return]
 
 
 def encode(contents: Mapping[str, Any], position: Position) -> bytes:
@@ -63,39 +53,34 @@ def decode(checkpoint: bytes) -> tuple[Position, dict[str, Any]]:
     return position, saved
 
 
-def restore(
-    checkpoint: bytes, model: nn.Module, optimizer: Optimizer, scheduler: LRScheduler | None
-) -> tuple[Position, dict[str, Any]]:
-    """Load a checkpoint into these objects. Return its position, and all its contents."""
-    position, saved = decode(checkpoint)
-    given = {"optimizer": optimizer, "scheduler": scheduler}
-    for role, ours in given.items():
-        theirs, name = saved.get(f"{role}_class", "none"), "none" if ours is None else type(ours).__name__
-        if theirs != name:
-            raise ValueError(f"its {role} is {theirs}, not {name}")
-    model.load_state_dict(saved["model"])
-    optimizer.load_state_dict(saved["optimizer"])
-    if scheduler is not None:
-        scheduler.load_state_dict(saved["scheduler"])
-    return position, saved
-
-
-def plain(value: Any, where: str) -> Any:
+def plain(value: Any, where: str, dtypes: Dtypes | None = None) -> Any:
     """Return `value` in the types that `weights_only` loads. Learning rates are often NumPy scalars."""
     if isinstance(value, np.generic):
         return value.item()
-    if isinstance(value, torch.Tensor):
-        return value.detach().cpu()
+    if isinstance(value, torch.Tensor) and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return _plain_tensor(value, dtypes)
     if isinstance(value, Mapping):
-        entries = {plain(key, where): plain(item, f"{where}[{key!r}]") for key, item in value.items()}
+        entries = {plain(key, where): plain(item, f"{where}[{key!r}]", dtypes) for key, item in value.items()}
         # MultiStepLR counts its milestones, and calls methods that a dict lacks.
         return collections.Counter(entries) if isinstance(value, collections.Counter) else entries
     if isinstance(value, list | tuple):
-        items = [plain(item, where) for item in value]
+        items = [plain(item, where, dtypes) for item in value]
         return items if isinstance(value, list) else tuple(items)
-    if value is None or type(value) in (bool, int, float, str):
+    if value is None or type(value) in (bool, int, float, str, torch.dtype):
         return value
     raise ValueError(
         f"{where} holds a {type(value).__name__}, but a checkpoint takes only tensors, numbers, text, "
         "and lists and dicts of those"
     )
+
+
+def _plain_tensor(tensor: torch.Tensor, dtypes: Dtypes | None) -> torch.Tensor:
+    """`torch.save` writes a block of memory once, and refuses one that is viewed in two dtypes."""
+    with torch._C.DisableTorchFunctionSubclass():
+        tensor = tensor.detach().cpu()
+    if dtypes is None:
+        return tensor
+    if tensor.layout is torch.strided and not tensor.is_quantized:
+        if dtypes.setdefault(memory_key(tensor.untyped_storage()), tensor.dtype) == tensor.dtype:
+            return tensor
+    return tensor.clone()

@@ -1,0 +1,92 @@
+"""What training does to a model besides changing its weights, so that a resumed fit can do it again."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import prune
+
+_SCALARS = (bool, int, float, str, np.number, np.bool_)
+
+
+class Changes:
+    """Compares a model with what it was when this was made."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._given = {name: (layer, _kind(layer), _members(layer)) for name, layer in model.named_modules()}
+        self._trained = {name: weight.requires_grad for name, weight in model.named_parameters()}
+
+    def dump(self) -> dict[str, Any]:
+        """Return the differences, in plain types."""
+        classes, attributes = {}, {}
+        for name, layer in self._model.named_modules():
+            given, kind, before = self._given.get(name, (None, None, {}))
+            if kind != _kind(layer):
+                classes[name] = _kind(layer)
+            now = _members(layer)
+            changed = {key: value for key, value in now.items() if not _is_same(before.get(key), value)}
+            if layer is given and not all(isinstance(value, _SCALARS) for value in changed.values()):
+                # A number may describe an object that is not kept, such as the length of a cache.
+                changed = {key: value for key, value in changed.items() if key == "training"}
+            if kept := {k: np.asarray(v).item() for k, v in changed.items() if isinstance(v, _SCALARS)}:
+                attributes[name] = kept
+        parameters = {name: weight.requires_grad for name, weight in self._model.named_parameters()}
+        trained = {name: flag for name, flag in parameters.items() if self._trained.get(name) != flag}
+        return {"classes": classes, "attributes": attributes, "requires_grad": trained}
+
+
+@torch.no_grad()
+def redo(
+    model: nn.Module, changes: Mapping[str, Any], weights: Mapping[str, Any], device: torch.device
+) -> None:
+    """Change `model` so that it can load `weights`. Layers cannot be made, as a checkpoint holds no code."""
+    layers = dict(model.named_modules(remove_duplicate=False))
+    for name, kind in changes["classes"].items():
+        if name not in layers or _kind(layers[name]) != kind:
+            raise ValueError(
+                f"training made the model's layer {name!r} a {kind}, which it is not in this fit"
+            )
+    own = model.state_dict(keep_vars=True)
+    for name in own.keys() - weights.keys():
+        if f"{name}_mask" in weights:
+            path, _, last = name.rpartition(".")
+            prune.identity(layers[path], last)
+    own = model.state_dict(keep_vars=True)
+    for name, saved in weights.items():
+        path, _, last = name.rpartition(".")
+        if not isinstance(saved, Tensor) or nn.parameter.is_lazy(own.get(name)):
+            continue
+        if name in own:
+            if own[name].shape != saved.shape or own[name].dtype != saved.dtype:
+                own[name].data = saved.to(device, copy=True)
+        elif path in layers:
+            vars(layers[path]).pop(last, None)  # it may have begun as a plain None
+            if name in changes["requires_grad"]:
+                layers[path].register_parameter(last, nn.Parameter(saved.to(device, copy=True), False))
+            else:
+                layers[path].register_buffer(last, saved.to(device, copy=True))
+    model.load_state_dict(weights)
+    for name, attributes in changes["attributes"].items():
+        for key, value in attributes.items():
+            setattr(layers[name], key, value)
+    for name, weight in model.named_parameters():
+        if name in changes["requires_grad"]:
+            weight.requires_grad = changes["requires_grad"][name]
+
+
+def _kind(layer: nn.Module) -> str:
+    """A lazy layer changes its own class."""
+    return (getattr(type(layer), "cls_to_become", None) or type(layer)).__name__
+
+
+def _members(layer: nn.Module) -> dict[str, Any]:
+    caches = {name: layer._buffers.get(name) for name in getattr(layer, "_non_persistent_buffers_set", ())}
+    members = {name: value for name, value in vars(layer).items() if name != "_is_full_backward_hook"}
+    return members | caches | {"training": layer.training}
+
+
+def _is_same(before: Any, now: Any) -> bool:
+    return before is now or (isinstance(now, _SCALARS) and type(before) is type(now) and bool(before == now))

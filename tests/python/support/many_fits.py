@@ -1,0 +1,60 @@
+"""Many fits in one job, since starting the workers takes far longer than a small fit does."""
+
+import sys
+import threading
+import traceback
+from concurrent.futures import Future
+from unittest import mock
+
+import cloudpickle
+
+from roundel._estimator import estimator
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])  # workers cannot import the tests
+
+
+def fit_all(estimators, rows):
+    """Return a future of each estimator's `fit(rows)`, by its key. They must agree on workers and columns.
+
+    Each `fit` has a thread, which waits where it would start its job. Only one thread runs at a time.
+    """
+    run_job, turn, waiting, fitted = estimator.run_job, threading.Semaphore(0), [], {}
+
+    def wait_for_the_job(function, df, **options):
+        waiting.append((function, df, options, outcomes := Future()))
+        turn.release()
+        return outcomes.result()
+
+    def fit(each, future):
+        try:
+            future.set_result(each.fit(rows))
+        except BaseException as error:
+            future.set_exception(error)
+        turn.release()
+
+    with mock.patch.object(estimator, "run_job", wait_for_the_job):
+        for key, each in estimators.items():
+            fitted[key] = Future()
+            threading.Thread(target=fit, args=(each, fitted[key]), daemon=True).start()
+            turn.acquire()
+    if waiting:
+        functions, (df, *_), (options, *_), futures = zip(*waiting, strict=True)
+        by_rank = run_job(
+            lambda shard: [_attempt(function, shard) for function in functions],
+            df,
+            **options | {"on_event": lambda *_: None},
+        )
+        for future, outcomes in zip(futures, zip(*by_rank, strict=True), strict=True):
+            if failures := [each for each in outcomes if isinstance(each, str)]:
+                future.set_exception(RuntimeError(failures[0]))
+            else:
+                future.set_result(list(outcomes))
+            turn.acquire()
+    return fitted
+
+
+def _attempt(function, shard):
+    try:
+        return function(shard)
+    except Exception:
+        return traceback.format_exc()
