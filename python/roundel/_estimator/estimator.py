@@ -85,7 +85,7 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
         """Check the framework's own parameters, and return a trainer that refers to them."""
 
     @abstractmethod
-    def _make_model(self, trainer: TrainerT, **shared: Any) -> ModelT:
+    def _make_model(self, trainer: TrainerT, result: bytes, **shared: Any) -> ModelT:
         """Return the fitted model, given rank 0's `result` and the parameters that all models share."""
 
     def fit(self, df: Any) -> ModelT:
@@ -109,10 +109,6 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
         if isinstance(plan.validation, str):
             columns = choose([*columns, plan.validation], schema)
         trainer = self._make_trainer(plan)
-        old = hasattr(trainer, "restore")  # OLD PATH
-        fitted: Any = trainer.copy() if old else trainer  # type: ignore
-        if old:
-            fitted.position_of = fitted.restore
 
         def attempt(plan: Plan, receiver: Receiver) -> list[Outcome]:
             nonlocal df
@@ -136,11 +132,8 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
                 repeatable=plan.repeatable,
             )
 
-        outcomes, lost = resuming.run(attempt, plan, fitted)
-        extra = {} if old else {"result": outcomes[0].result}
-        if old:
-            fitted.restore(outcomes[0].checkpoint or plan.file.read())  # type: ignore
-            del fitted.position_of
+        outcomes, lost = resuming.run(attempt, plan, trainer)
+        assert outcomes[0].result is not None
         if plan.show_progress:
             # Spark computes and shuffles the rows before any worker starts.
             before = timing.HAND_OFF if is_spark_frame(df) else timing.START_UP
@@ -150,8 +143,8 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
         sizes = next((outcome.output_sizes for outcome in outcomes if outcome.output_sizes), None)
         labels = [label.column for label in plan.labels]
         return self._make_model(
-            fitted,
-            **extra,
+            trainer,
+            outcomes[0].result,
             history=outcomes[0].history,
             feature_columns=[feature.column for feature in plan.features],
             input_shapes=[list(feature.shape or ()) for feature in plan.features],

@@ -1,5 +1,6 @@
 """Epochs of any length, cut from an endless series of passes over the rows."""
 
+import copy
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -79,6 +80,18 @@ class Passes:
     def rewind(self) -> None:
         """Start the next epoch at the first row."""
         self._step, self._batches = 0, None
+
+    def skip_rest_of_pass(self) -> None:
+        """Start the next epoch with a new pass, unless it goes on from a checkpoint within it."""
+        if self._step and not self.steps_done:
+            self._passes, self._step, self._batches = self._passes + 1, 0, None
+
+    def trial(self) -> "Passes":
+        """Return passes over the same rows, for a trial run that leaves these where they are."""
+        self._batches = None
+        other = copy.copy(self)
+        other._step = other.steps_done = 0
+        return other
 
     def epoch(self) -> Iterator[tuple[dict[str, Any], int, float]]:
         """Yield each batch of the next epoch, with its rows and their share of all ranks' in that step."""

@@ -229,18 +229,12 @@ def _fit(shard: Shard, plan: Plan, trainer: Trainer) -> Outcome:
     except ValueError as error:
         raise InputError(str(error)) from error  # no fault of this worker's: the driver raises it plainly
     outcome, seconds = session.outcome, session.stopwatch.seconds
-    if hasattr(trainer, "restore"):  # OLD PATH
-        session.takes_checkpoints = True
-        if plan.resume_from is not None:
-            with session.resuming():
-                trainer.restore(plan.resume_from)
     with session.stopwatch.span(timing.COMPUTE), session.columns.blamed():
-        if not (hasattr(trainer, "restore") and plan.start.fit.finished):  # OLD PATH
-            outcome.result = trainer.train(session)
+        outcome.result = trainer.train(session)
         seconds[timing.LOADING] += sum(
             side.seconds for side in (session.training, session.validation) if side
         )
-    if plan.file is None and not hasattr(trainer, "restore"):  # OLD PATH
+    if plan.file is None:
         outcome.checkpoint = None
     outcome.transformation = session.watch.finish()
     seconds[timing.START_UP] += arrival.latest.start_up

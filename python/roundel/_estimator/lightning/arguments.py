@@ -43,6 +43,8 @@ def check(package: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
         for value in as_list(arguments[name]):
             if not isinstance(value, find(package, base)):
                 raise ValueError(f"{name} takes instances of {package}.{base}, not {value!r}")
+            if isinstance(value, find(package, "callbacks.BatchSizeFinder")):
+                raise ValueError("BatchSizeFinder cannot change the estimator's batches: set batch_size")
     return {name: value for name, value in arguments.items() if name not in _FIXED}
 
 
@@ -51,6 +53,11 @@ def complete(
 ) -> dict[str, Any]:
     """Return all the arguments but the strategy. Loggers are pointed at the run's folder."""
     callbacks = as_list(given["callbacks"])
+
+    if plan.resume_from is not None:
+        for each in callbacks:
+            if isinstance(each, find(package, "callbacks.LearningRateFinder")):
+                each.on_fit_start = lambda *_: None  # the checkpoint has the rate that it found
 
     def asks_for(callback: str) -> bool:
         return any(isinstance(each, find(package, f"callbacks.{callback}")) for each in callbacks)

@@ -13,18 +13,18 @@ from roundel._estimator.estimator import Estimator
 from roundel._estimator.frames import open_frame
 from roundel._estimator.lightning import arguments, checkpoint
 from roundel._estimator.lightning.model import LightningModel, dtype_choices
-from roundel._estimator.lightning.packages import choose_package, find, package_of
+from roundel._estimator.lightning.packages import choose_package, find, package_of, uncompiled
 from roundel._estimator.lightning.plan import ColumnPlan
-from roundel._estimator.lightning.trainer import LightningTrainer
+from roundel._estimator.lightning.trainer import LightningTrainer, Parts
 from roundel._estimator.params import parameter, replaced, with_accessors, without_effect
 from roundel._estimator.plan import Plan
 from roundel._estimator.torch import TorchEstimator, pickling, saving
-from roundel._estimator.torch.modules import check_module
+from roundel._estimator.torch.modules import check_global_hooks, check_module, twins
 from roundel._runtime.compression import check_compression
 
 _FOR_PLAIN_MODULES = ("optimizer", "loss", "loss_weights", "loss_constructors", "metrics")
 _FOR_TRAINER = ("callbacks", "logger", "log_every_n_steps", "profiler")
-_SENT = ("model", *_FOR_TRAINER, "trainer_args", "gradient_compression", "transformation_fn")
+_SENT = ("model", *_FOR_TRAINER, *_FOR_PLAIN_MODULES, "trainer_args", "gradient_compression")
 
 
 @with_accessors
@@ -106,24 +106,29 @@ class LightningEstimator(Estimator[LightningTrainer, LightningModel]):
         checks.whole("log_every_n_steps", self.log_every_n_steps, minimum=0)
         given = {name: getattr(self, name) for name in _FOR_TRAINER} | {"max_epochs": plan.epochs}
         given |= self.trainer_args or {}
-        parts = [(name, each) for name in ("callbacks", "logger") for each in arguments.as_list(given[name])]
-        package = choose_package([("model", model), *parts])
+        named = [(name, each) for name in ("callbacks", "logger") for each in arguments.as_list(given[name])]
+        package = choose_package([("model", model), *named])
         plain = {name: getattr(self, name) for name in _FOR_PLAIN_MODULES}
+        check_global_hooks()
         if package_of(model):
-            _check_lightning_module(package, model, plain)
+            _check_lightning_module(package, uncompiled(model), plain)
             objective = None
         else:
-            objective = TorchEstimator(model=model, **plain)._make_parts(plan).objective
-        pickling.dumps({name: getattr(self, name) for name in _SENT})
-        return LightningTrainer(
-            package=package,
+            parts = TorchEstimator(model=model, **plain)._make_parts(plan)
+            twins(parts.optimizer, model, *parts.users)
+            objective = parts.objective
+        pickling.dumps({"transformation_fn": self.transformation_fn})
+        sent = Parts(
             model=model,
             optimizer=self.optimizer,
+            loss=self.loss,
             objective=objective,
             trainer_args=arguments.check(package, given),
             compression=check_compression("gradient_compression", self.gradient_compression),
             terminate_on_nan=bool(self.terminate_on_nan),
         )
+        parameters = {name: getattr(self, name) for name in _SENT}
+        return LightningTrainer(package, pickling.Shipment(vars(sent), parameters))
 
     def _wants_gpu(self) -> bool | None:
         accelerator = self.trainer_args.get("accelerator") if isinstance(self.trainer_args, Mapping) else None
@@ -135,16 +140,13 @@ class LightningEstimator(Estimator[LightningTrainer, LightningModel]):
             raise ValueError(f"num_gpus is for each worker, and must be 0 or 1, not {self.num_gpus!r}")
         return self.num_gpus == 1
 
-    def _make_model(self, trainer: LightningTrainer, **shared: Any) -> LightningModel:
-        trainer.take_result()
-        trainer.model.zero_grad()
+    def _make_model(self, trainer: LightningTrainer, result: bytes, **shared: Any) -> LightningModel:
+        fitted = {"loss": self.loss} | trainer.shipment.unpack(result)
+        fitted["model"].eval()
         epochs = shared.pop("history")
         sides = (entry[side] for entry in epochs for side in ("train", "validation") if side in entry)
-        optimizers: Any = trainer.optimizers
         return LightningModel(
-            model=trainer.model.eval(),
-            optimizer=optimizers[0] if len(optimizers) == 1 else optimizers or None,
-            loss=self.loss,
+            **fitted,
             loss_constructors=self.loss_constructors,
             history={name: value for side in sides for name, value in side["all_metrics"][0].items()},
             epoch_history=epochs,

@@ -8,15 +8,12 @@ from roundel._estimator.torch.ranks import synchronize_buffers
 
 
 class Opening(Mixin):
-    """Runs first, so that the user's callbacks see global values."""
+    """Runs first, so that the user's callbacks see global values and buffers."""
 
     def __init__(self, module: Any) -> None:
         self.training = legacy.Outputs(module, "training")
         self._validation = legacy.Outputs(module, "validation")
         self._test = legacy.Outputs(module, "test")
-
-    def on_train_start(self, trainer: Any, module: Any) -> None:
-        trainer.strategy._scale_rates()  # only now has a checkpoint been restored
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         legacy.call_hook(trainer, "on_epoch_start")
@@ -27,8 +24,7 @@ class Opening(Mixin):
         legacy.call_hook(trainer, "on_batch_start")
 
     def on_train_batch_end(self, trainer: Any, module: Any, output: Any, *_: Any) -> None:
-        self.training.add(output, trainer.strategy._share.rows)
-        trainer._logger_connector.settle(on_step=True)
+        self.training.add(trainer.strategy._own_output, trainer.strategy._share.rows)
 
     def on_validation_batch_end(
         self, trainer: Any, module: Any, output: Any, batch: Any, index: int, loader: int = 0

@@ -16,7 +16,7 @@ _OPTIONS = (
 def logged(trainer: Any) -> dict[str, Any]:
     """Return the latest value of each name. They outlast the epoch in which they were logged."""
     values = {"for_loggers": trainer.logged_metrics, "for_callbacks": trainer.callback_metrics}
-    return checkpoint.storable(values, "logged values: ")
+    return checkpoint.divide(values)[0]
 
 
 def load_logged(trainer: Any, saved: Mapping[str, Any]) -> None:
@@ -39,8 +39,8 @@ def mid_epoch(trainer: Any) -> dict[str, Any]:
         "results": [_describe(result) for _, result in results.valid_items() if result.update_called],
         "torchmetrics": stateful_metrics.states(module),
     }
-    outputs = checkpoint.storable({"outputs": _opening(trainer).training.of_loader(0)}, "training_step's ")
-    return state.plain(own, "the epoch's state") | outputs  # type: ignore[no-any-return]
+    outputs, objects = checkpoint.divide({"outputs": _opening(trainer).training.of_loader(0)})
+    return state.plain(own, "the epoch's state") | outputs | {"objects": objects}  # type: ignore[no-any-return]
 
 
 def load_mid_epoch(trainer: Any, own: Mapping[str, Any], steps: int) -> None:
@@ -51,6 +51,7 @@ def load_mid_epoch(trainer: Any, own: Mapping[str, Any], steps: int) -> None:
     trainer._logger_connector._first_loop_iter = False  # or the next step would clear the sums
     ranks.load_buffers(module, own["buffers"])
     stateful_metrics.load_states(module, own["torchmetrics"])
+    own = {**own, **{key: checkpoint.revive(key, each) for key, each in own.get("objects", {}).items()}}
     _opening(trainer).training.of_loader(0).extend(own.get("outputs", ()))
     loop._results.epoch_rows = own["epoch_rows"]
     for described in own["results"]:

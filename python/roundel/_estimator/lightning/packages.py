@@ -12,9 +12,14 @@ NAMES = ("lightning.pytorch", "pytorch_lightning")
 Mixin: Any = object  # stands for the Lightning class that `derive` supplies
 
 
+def uncompiled(obj: Any) -> Any:
+    """Return the module that `torch.compile` was given, or else `obj`."""
+    return obj._orig_mod if type(obj).__name__ == "OptimizedModule" else obj
+
+
 def package_of(obj: object) -> str | None:
     """Return the package that `obj` has a base class in, if any."""
-    modules = [base.__module__ for base in type(obj).__mro__]
+    modules = [base.__module__ for base in type(uncompiled(obj)).__mro__]
     return next((name for module in modules for name in NAMES if module.startswith(f"{name}.")), None)
 
 

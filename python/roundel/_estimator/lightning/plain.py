@@ -1,14 +1,13 @@
 """Training a plain `torch.nn.Module` with Lightning."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from roundel._estimator.lightning.packages import Mixin
-from roundel._estimator.logs import scalars_of
 from roundel._estimator.torch.objective import Objective
 
 
@@ -43,10 +42,10 @@ class PlainModule(Mixin):
         return self._optimizer
 
     def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Any:
-        return self._step(batch, "train")
+        return self._step(batch, "train", "train")
 
     def validation_step(self, batch: dict[str, Tensor], batch_idx: int) -> Any:
-        return self._step(batch, "val")
+        return self._step(batch, "val", "validation")
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.caller.module.state_dict(*args, **kwargs)
@@ -54,16 +53,27 @@ class PlainModule(Mixin):
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.caller.module.load_state_dict(*args, **kwargs)
 
-    def _step(self, batch: dict[str, Tensor], side: str) -> Any:
+    def on_train_epoch_end(self) -> None:
+        self._log("train", self._objective.computed("train"))
+
+    def on_validation_epoch_end(self) -> None:
+        self._log("val", self._objective.computed("validation"))
+
+    def _step(self, batch: dict[str, Tensor], prefix: str, side: str) -> Any:
         objective = self._objective
         inputs, labels, sample_weights = objective.unpack(batch)
         outputs, labels = objective.align(self.caller(*inputs), labels)
         loss = objective.loss(outputs, labels, sample_weights)
         rows, sums = len(inputs[0]), objective.new_sums()
-        objective.record(outputs, labels, loss.item(), rows, sums)
-        for name, value in scalars_of(objective.summarize([total / rows for total in sums])).items():
-            self.log(f"{side}_{name}", value, on_step=False, on_epoch=True, batch_size=rows)
+        objective.record(outputs, labels, loss.item(), rows, sums, side)
+        means = [total / rows for total in sums]
+        self._log(prefix, [{"loss": means[0]}, *objective.averaged(means)], rows)
         return loss
+
+    def _log(self, prefix: str, groups: Sequence[Mapping[str, float]], rows: int | None = None) -> None:
+        for group in groups:
+            for name, value in group.items():
+                self.log(f"{prefix}_{name}", value, on_step=False, on_epoch=True, batch_size=rows)
 
 
 def _takes_keywords(module: nn.Module, columns: Sequence[str]) -> bool:

@@ -1,40 +1,105 @@
-"""Learning rates that are multiplied during a fit, but not where a scheduler or a checkpoint sees them."""
+"""Learning rates that are multiplied within a training step, and are the user's own everywhere else.
+
+Callbacks, schedulers and checkpoints work out rates from one another's, so any of them that saw a multiplied
+rate would hand it on, to be multiplied again.
+"""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import enum
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from roundel._estimator.torch.rates import Rates
+
+class View(enum.Enum):
+    """What the parameter groups hold."""
+
+    OWN = enum.auto()
+    SHOWN = enum.auto()  # multiplied, while the user's code may read or replace them
+    USED = enum.auto()  # multiplied, in plain types, for the optimizer
 
 
 class ScaledRates:
-    """Multiplies the rates until `close`."""
-
-    def __init__(self, optimizers: Sequence[Any], schedulers: Sequence[Any], scale: int) -> None:
-        self._rates = [Rates(optimizer, scale, None, "") for optimizer in optimizers]
-        self._schedulers = {id(scheduler): (scheduler, type(scheduler)) for scheduler in schedulers}
-        self._scaled = False
-        for scheduler, kind in self._schedulers.values():
-            # The user's code may step it. A method on the instance would get into its state dict.
-            scheduler.__class__ = type(kind.__name__, (kind,), {"step": self.unscaled()(kind.step)})
-        self._set_scaled(True)
+    def __init__(self, optimizers: Callable[[], Iterable[Any]], scale: int) -> None:
+        self._optimizers = optimizers  # they, and their groups, may change during a fit
+        self._scale = scale
+        self._view = View.OWN
+        self._set: dict[int, tuple[Any, Any]] = {}  # by group: the user's rate, and what stands for it
+        self._shielded: dict[int, tuple[Any, type]] = {}
 
     @contextlib.contextmanager
-    def unscaled(self) -> Iterator[None]:
-        before = self._scaled
-        self._set_scaled(False)
+    def seen_as(self, view: View) -> Iterator[None]:
+        before = self._view
+        self._change_to(view)
         try:
             yield
         finally:
-            self._set_scaled(before)
+            self._change_to(before)
+
+    def shield(self, scheduler: Any) -> None:
+        """Until `close`, let a scheduler see the user's rates even if a training step calls it."""
+        if id(scheduler) not in self._shielded and hasattr(kind := type(scheduler), "step"):
+            self._shielded[id(scheduler)] = (scheduler, kind)
+            # A method on the instance would get into its state dict.
+            step = self.seen_as(View.OWN)(kind.step)
+            scheduler.__class__ = type(kind.__name__, (kind,), {"step": step})
 
     def close(self) -> None:
-        self._set_scaled(False)
-        for scheduler, kind in self._schedulers.values():
+        for scheduler, kind in self._shielded.values():
             scheduler.__class__ = kind
 
-    def _set_scaled(self, scaled: bool) -> None:
-        if scaled != self._scaled:
-            self._scaled = scaled
-            for rates in self._rates:
-                (rates.multiply if scaled else rates.divide)()
+    def _change_to(self, view: View) -> None:
+        if view is self._view:
+            return
+        groups = {id(group): group for each in self._optimizers() for group in each.param_groups}
+        own = {key: self._own(group) for key, group in groups.items() if group.get("lr") is not None}
+        self._view, self._set = view, {}
+        for key, rate in own.items():
+            if view is View.USED:
+                groups[key]["lr"] = rate * self._scale
+            elif view is View.SHOWN and isinstance(rate, int | float):
+                groups[key]["lr"] = _Shown(rate * self._scale, rate)
+            else:  # a tensor may be changed in place
+                groups[key]["lr"] = rate
+            self._set[key] = (rate, groups[key]["lr"])
+
+    def _own(self, group: dict[str, Any]) -> Any:
+        rate, (own, standing) = group["lr"], self._set.get(id(group), (None, None))
+        if rate is standing:
+            return own
+        if isinstance(rate, _Shown):
+            return rate.own
+        return rate / self._scale if self._view is View.USED else rate  # an optimizer may adapt its rate
+
+
+def _on_both(operation: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    def apply(*operands: Any) -> Any:
+        result = operation(*(float(each) if isinstance(each, _Shown) else each for each in operands))
+        if not isinstance(result, float):
+            return result
+        return _Shown(result, operation(*(getattr(each, "own", each) for each in operands)))
+
+    return apply, lambda right, left: apply(left, right)
+
+
+class _Shown(float):
+    """A multiplied rate that carries the user's own through arithmetic.
+
+    That tells `group["lr"] *= 0.9`, which has been multiplied, from `group["lr"] = 0.1`, which has not.
+    """
+
+    own: float
+    __array_priority__ = 1  # or a NumPy scalar on the left would take it for a plain float
+
+    def __new__(cls, scaled: float, own: float) -> "_Shown":
+        shown = super().__new__(cls, scaled)
+        shown.own = own
+        return shown
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return float, (float(self),)
+
+    __add__, __radd__ = _on_both(operator.add)
+    __sub__, __rsub__ = _on_both(operator.sub)
+    __mul__, __rmul__ = _on_both(operator.mul)
+    __truediv__, __rtruediv__ = _on_both(operator.truediv)

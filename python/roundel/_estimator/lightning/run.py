@@ -1,125 +1,124 @@
 """One rank's running `Trainer`, tied to the shared fit procedure."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from roundel._engine.failure import InputError
-from roundel._estimator.lightning import checkpoint, loop_state
+from roundel._estimator.lightning import loop_state
+from roundel._estimator.lightning.keeping import Keeper
 from roundel._estimator.lightning.packages import Mixin, find
-from roundel._estimator.lightning.strategy import RoundelStrategy
 from roundel._estimator.passes import Passes
 from roundel._estimator.position import Position
 from roundel._estimator.procedure import Session
 from roundel._estimator.scratch import Scratch
-from roundel._estimator.torch import modules, ranks
+from roundel._estimator.torch import metrics, modules, ranks, state
+from roundel._estimator.torch.objective import Objective
 from roundel._runtime.objects import allgather_object
 
 
+@dataclasses.dataclass
 class Epochs:
-    """Passes as a data loader. Unless they run on, each epoch starts at the first row."""
+    """Passes as a data loader. Lightning may leave an epoch early, so `begin` says where the next starts."""
 
-    def __init__(self, passes: Passes, runs_on: bool) -> None:
-        self._passes = passes
-        self._runs_on = runs_on
+    passes: Passes
+    begin: Callable[[Passes], None] | None
+    is_trial: Callable[[], bool]
+
+    @classmethod
+    def of(cls, session: Session, trainer: Any, run: "Run") -> tuple["Epochs", "Epochs | None"]:
+        """Return the loaders for training and for validation."""
+        plan, is_trial = session.plan, functools.partial(run.is_trial, trainer)
+        begin = Passes.rewind if trainer.overfit_batches else Passes.skip_rest_of_pass
+        training = cls(session.training, None if plan.train_steps else begin, is_trial)
+        if session.validation is None:
+            return training, None
+        return training, cls(session.validation, None if plan.validation_steps else Passes.rewind, is_trial)
 
     def __len__(self) -> int:
-        return self._passes.steps
+        return self.passes.steps
 
     def __iter__(self) -> Iterator[Any]:
-        if not self._runs_on:
-            self._passes.rewind()
-        return (batch for batch, _, _ in self._passes.epoch())
+        return (batch for batch, _ in self.batches_with_rows())
 
-
-class EstimatorStrategy(RoundelStrategy):
-    """Checkpoints come from the fit procedure, and `ModelCheckpoint`'s best one goes back to it."""
-
-    run: "Run"
-
-    def load_checkpoint(self, *_: Any, **__: Any) -> dict[str, Any]:
-        return dict(self.run.resumed)
-
-    def save_checkpoint(self, dumped: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if self.is_global_zero and self.run.best:
-            self.run.best.note_saved(dumped, filepath)
-        super().save_checkpoint(dumped, filepath, storage_options)
+    def batches_with_rows(self) -> Iterator[tuple[Any, int]]:
+        passes = self.passes.trial() if self.is_trial() else self.passes
+        if self.begin and not passes.steps_done:
+            self.begin(passes)
+        for batch, rows, _ in passes.epoch():
+            yield batch, rows
 
 
 class Run(Mixin):
     """The callback that reports progress, watches for values that are not finite, and ends each epoch."""
 
     def __init__(
-        self, session: Session, scratch: Scratch, resumed: Mapping[str, Any], seed: int | None, wary: bool
+        self, session: Session, scratch: Scratch, keeper: Keeper, objective: Objective | None, wary: bool
     ) -> None:
-        self.resumed = resumed
-        self.best: checkpoint.Best | None = None
         self._session = session
         self._scratch = scratch
-        self._ending: checkpoint.Ending | None = None
-        self._resumed_seed = seed
+        self._keeper = keeper
+        self._tallies = objective.tallies() if objective else []
         self._wary = wary  # whether the weights are checked after every step
+        self._redirected: str | None = None
+        self._has_own_seed = False
         self._finite: set[str] = set()
         self._validation_names: set[str] = set()
         self._begin_epoch()
 
+    def is_trial(self, trainer: Any) -> bool:
+        """Return whether a tuner is training, which it does without the callbacks."""
+        return not any(each is self for each in trainer.callbacks)
+
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         kind = find(self._package, "callbacks.ModelCheckpoint")
         if first := next((each for each in trainer.callbacks if isinstance(each, kind)), None):
-            first.dirpath = self._scratch.checkpoints
-            self.best = checkpoint.Best(first, self.resumed)
-            self._redirected = first.state_key
-        advance = trainer.fit_loop.on_advance_end
+            first.dirpath, self._redirected = self._scratch.checkpoints, first.state_key
+        self._keeper.blame_checkpoint(trainer)
+        fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
 
-        def advance_and_end_epoch() -> None:
-            advance()
-            self._end_epoch(trainer)
+        def after(holder: Any, name: str, addition: Callable[[Any], None]) -> None:
+            own = getattr(holder, name)
+
+            def both(*args: Any) -> None:
+                own(*args)
+                if not self.is_trial(trainer):
+                    addition(trainer)
+
+            setattr(holder, name, both)
 
         # Lightning's last hook of an epoch comes before it steps a ReduceLROnPlateau.
-        trainer.fit_loop.on_advance_end = advance_and_end_epoch
-
-        loop = trainer.fit_loop.epoch_loop
-        reset, end_step = loop.reset, loop.on_advance_end
-
-        def reset_and_resume() -> None:
-            reset()
-            if self._session.saved_step:
-                self._resume_epoch(trainer)
-
-        def end_step_and_save(fetcher: Any) -> None:
-            end_step(fetcher)
-            if self._session.checkpoint_is_due(self._steps) and not (loop._should_accumulate() or loop.done):
-                self._check_weights(trainer.lightning_module)
-                self._session.save_step(self._steps, functools.partial(self._checkpoint, trainer))
-
+        after(fit_loop, "on_advance_end", self._end_epoch)
         # Lightning's own way to resume an epoch differs between its releases, and forgets what was logged.
-        loop.reset, loop.on_advance_end = reset_and_resume, end_step_and_save
-
-    def on_fit_start(self, trainer: Any, module: Any) -> None:
-        if self.resumed:
-            try:
-                checkpoint.check_classes(self.resumed, "optimizer", trainer.optimizers)
-                checkpoint.check_classes(self.resumed, "scheduler", _schedulers(trainer))
-            except ValueError as error:
-                raise InputError(f"cannot resume from the run's checkpoint, since {error}") from None
+        after(loop, "reset", self._resume_epoch)
+        after(loop, "on_advance_end", self._end_step)
+        if self._session.plan.is_restart:
+            after(fit_loop, "setup_data", self._end_if_over)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         trainer._signal_connector.teardown()  # Lightning puts off SIGTERM, with which the driver stops us
         # With max_steps, Lightning takes any checkpoint for one from the middle of an epoch.
         trainer.fit_loop._restarting = trainer.fit_loop.epoch_loop.restarting = False
-        self._seed(trainer)
+        if not any(map(torch.nn.parameter.is_lazy, module.parameters())):  # all ranks draw those alike
+            self._seed(trainer)
         if self._session.plan.is_restart or self._session.saved_step:
-            self._validation_names.update(self.resumed["logged"]["validation_names"])
-            loop_state.load_logged(trainer, self.resumed["logged"])
+            self._validation_names.update(self._keeper.resumed["logged"]["validation_names"])
+            loop_state.load_logged(trainer, self._keeper.resumed["logged"])
         self._finite = modules.finite_parameters(module)
+
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
+        if self._wary and index:  # by now a rank whose loss was to blame has said so
+            self._check_weights(module)
 
     def on_train_batch_end(self, trainer: Any, module: Any, output: Any, batch: Any, index: int) -> None:
         self._steps = index + 1
-        rows = trainer.strategy._share.rows
-        if rows and output and (returned := output.get("loss")) is not None:
+        if not self._has_own_seed:
+            self._seed(trainer)
+        rows, own = trainer.strategy._share.rows, trainer.strategy._own_output
+        if rows and own and (returned := own.get("loss")) is not None:
             loss = returned.mean().item() * trainer.accumulate_grad_batches
             if not math.isfinite(loss):
                 raise FloatingPointError(f"the loss is {loss} at {self._place()}")
@@ -127,32 +126,42 @@ class Run(Mixin):
             self._rows += rows
         self._session.stepped(self._steps, self._loss_sum, self._rows)
 
-    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
-        if self._wary and index:  # by now a rank whose loss was to blame has said so
-            self._check_weights(module)
-
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         if not trainer.sanity_checking:
             self._validated = True
             for on_step in (False, True):
                 self._validation_names.update(trainer._results.metrics(on_step)["log"])
 
-    def finish(self) -> None:
-        """Once the `Trainer` has returned, keep what its last hooks did to the weights."""
-        if self._ending and (amended := self._ending.amended()):
-            self._session.keep_checkpoint(amended)
-        self._scratch.publish()
-
     def _seed(self, trainer: Any) -> None:
-        ranks.seed(self._session.plan, self.resumed, self._resumed_seed, trainer.strategy.root_device)
+        self._has_own_seed = True
+        ranks.start_generators(self._session, self._keeper.resumed, trainer.strategy.root_device)
+
+    def _end_if_over(self, trainer: Any) -> None:
+        """A worker was lost after the last epoch. Lightning would skip the hooks that end training."""
+        loop = trainer.fit_loop
+        if self._session.plan.start.fit.finished and not self._has_own_seed:
+            self._seed(trainer)
+            loop.on_run_start()
+            loop.on_run_end()
+            loop.max_epochs = trainer.current_epoch
 
     def _resume_epoch(self, trainer: Any) -> None:
         """The hooks that open an epoch have run again, so what they drew or changed is put back now."""
-        own = self.resumed["mid_epoch"][trainer.global_rank]
+        if not self._session.saved_step:
+            return
+        own = self._keeper.resumed["mid_epoch"][trainer.global_rank]
         self._steps, self._validated = self._session.saved_step, own["validated"]
         self._loss_sum, self._rows = own["loss_sum"], own["rows"]
         loop_state.load_mid_epoch(trainer, own, self._steps)
+        metrics.load_tallies(self._tallies, own.get("tallies", []))
+        self._keeper.set_attributes()
         self._seed(trainer)
+
+    def _end_step(self, trainer: Any) -> None:
+        loop = trainer.fit_loop.epoch_loop
+        if self._session.checkpoint_is_due(self._steps) and not (loop._should_accumulate() or loop.done):
+            self._check_weights(trainer.lightning_module)
+            self._session.save_step(self._steps, functools.partial(self._checkpoint, trainer))
 
     def _begin_epoch(self) -> None:
         self._steps, self._loss_sum, self._rows, self._validated = 0, 0.0, 0, False
@@ -175,32 +184,21 @@ class Run(Mixin):
         return summary
 
     def _checkpoint(self, trainer: Any, position: Position) -> bytes | None:
-        dumped = trainer._checkpoint_connector.dump_checkpoint(False)  # its hooks may be collective
-        by_rank: dict[str, Any] = ranks.random_states(trainer.strategy.root_device)
-        if position.epoch_step:
-            own = {"loss_sum": self._loss_sum, "rows": self._rows, "validated": self._validated}
-            by_rank["mid_epoch"] = allgather_object(own | loop_state.mid_epoch(trainer))
-            loop_state.unstart_epoch(dumped)
-        if not trainer.is_global_zero:
-            return None
-        if self.best:
+        def edit(dumped: dict[str, Any]) -> None:
             dumped["callbacks"].pop(self._redirected, None)  # its paths are this fit's alone
-        encoded = checkpoint.encode(
-            dumped,
-            position,
-            optimizer_classes=checkpoint.classes_of(trainer.optimizers),
-            scheduler_classes=checkpoint.classes_of(_schedulers(trainer)),
-            logged=loop_state.logged(trainer) | {"validation_names": sorted(self._validation_names)},
-            **by_rank,
-            best=self.best and self.best.record(trainer.global_step),
-        )
-        if position.fit.finished:
-            self._ending = checkpoint.Ending(encoded, trainer.lightning_module)
-        return encoded
+            names = sorted(self._validation_names)
+            dumped["logged"] = loop_state.logged(trainer) | {"validation_names": names}
+            if position.epoch_step:
+                own = {"loss_sum": self._loss_sum, "rows": self._rows, "validated": self._validated}
+                own["tallies"] = state.plain(metrics.dump_tallies(self._tallies), "the metrics")
+                dumped["mid_epoch"] = allgather_object(own | loop_state.mid_epoch(trainer))
+                loop_state.unstart_epoch(dumped)
+
+        return self._keeper.encode(trainer, position, edit)
 
     def _check_weights(self, module: torch.nn.Module) -> None:
-        if spoilt := self._finite - modules.finite_parameters(module):
-            raise FloatingPointError(f"the parameter {min(spoilt)!r} is not finite after {self._place()}")
+        if spoilt := modules.spoilt_parameter(module, self._finite):
+            raise FloatingPointError(f"the parameter {spoilt!r} is not finite after {self._place()}")
 
     def _place(self) -> str:
         return f"step {self._steps} of epoch {len(self._session.outcome.history) + 1}"
@@ -211,7 +209,3 @@ def _is_over(trainer: Any) -> bool:
     counts = (trainer.current_epoch, trainer.max_epochs), (trainer.global_step, trainer.max_steps)
     stops = trainer.should_stop and trainer.fit_loop._can_stop_early
     return bool(stops) or any(limit not in (None, -1) and count >= limit for count, limit in counts)
-
-
-def _schedulers(trainer: Any) -> list[Any]:
-    return [config.scheduler for config in trainer.lr_scheduler_configs]

@@ -1,9 +1,9 @@
-"""A module with all that trains it, on the driver and on each worker."""
+"""A module with all that trains it, on its way to the workers and on each of them."""
 
 import contextlib
 import dataclasses
+import functools
 import logging
-import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,95 +12,112 @@ from torch import nn
 from torch.optim import Optimizer
 
 from roundel._engine.failure import InputError
+from roundel._estimator import stateful_metrics
 from roundel._estimator.lightning import arguments, checkpoint
-from roundel._estimator.lightning.packages import derive, find
+from roundel._estimator.lightning.keeping import Keeper, KeepingStrategy
+from roundel._estimator.lightning.packages import derive, find, uncompiled
 from roundel._estimator.lightning.plain import Caller, PlainModule
-from roundel._estimator.lightning.run import Epochs, EstimatorStrategy, Run
+from roundel._estimator.lightning.run import Epochs, Run
 from roundel._estimator.lightning.strategy import BASE
 from roundel._estimator.plan import Plan
 from roundel._estimator.position import Position
 from roundel._estimator.procedure import Session
 from roundel._estimator.scratch import Scratch, scratch_folder
-from roundel._estimator.torch import modules, pickling, ranks
+from roundel._estimator.torch import agreement, metrics, modules, optimizers, pickling, ranks
 from roundel._estimator.torch.objective import Objective
 from roundel._runtime.compression import Compressor
 
 
 @dataclasses.dataclass(kw_only=True)
-class LightningTrainer:
-    """`optimizer` and `objective` come only with a plain module."""
+class Parts:
+    """`optimizer`, `loss` and `objective` come only with a plain module."""
 
-    package: str
     model: nn.Module
     optimizer: Optimizer | None
+    loss: Any
     objective: Objective | None
     trainer_args: Mapping[str, Any]
     compression: Compressor
     terminate_on_nan: bool
-    is_result: bool = False  # the driver's copy, which has no Trainer to load a checkpoint for it
-    optimizers: list[Optimizer] = dataclasses.field(default_factory=list)  # the result's
-    saved: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    saved_seed: int | None = None
 
-    def copy(self) -> "LightningTrainer":
-        given = {"model": self.model, "optimizer": self.optimizer}
-        copied = pickling.Shipment(given).clone(given)
-        return _assemble(vars(self) | copied | {"is_result": True})
 
-    def restore(self, contents: bytes) -> Position:
-        position, saved = checkpoint.decode(contents)
-        self.saved, self.saved_seed = saved, position.seed
-        if self.is_result:
-            self._load_weights(saved)
-            self.optimizers = [self.optimizer] if self.optimizer else _optimizers_of(self.model)
-            if self.optimizers:
-                checkpoint.load_optimizers(saved, self.optimizers)
-        return position
+@dataclasses.dataclass
+class LightningTrainer:
+    """The driver's handle on the parts, which a worker opens."""
 
-    def take_result(self) -> None:
-        """Give the result the weights that a `ModelCheckpoint` chose, or else training's last."""
-        if weights := (self.saved["best"] or {}).get("state_dict"):
-            self._load_weights({**self.saved, "state_dict": weights})
-        elif not self.saved["best"] and "result" in self.saved:
-            self.model.load_state_dict(self.saved["result"], strict=False)
+    package: str
+    shipment: pickling.Shipment
+
+    @functools.cached_property
+    def _parts(self) -> Parts:
+        parts = Parts(**self.shipment.open())
+        if parts.optimizer is not None and parts.objective is not None:
+            modules.bind(parts.optimizer, parts.model, parts.objective.losses, parts.objective.constructors)
+        modules.start_training(parts.model)
+        return parts
+
+    def position_of(self, contents: bytes) -> Position:
+        return checkpoint.decode(contents)[0]
 
     def check(self, session: Session) -> None:
-        if not self.model.training:  # the result of an earlier fit, say; layers frozen one by one stay so
-            self.model.train()
-        modules.check_batch_norm(self.model, session.training.rows_by_step, session.plan.batch_size)
+        model = self._parts.model
+        modules.check_batch_norm(model, session.training.rows_by_step, session.plan.batch_size)
+        if tables := agreement.renormed_tables(model):
+            raise ValueError(
+                f"the embedding {min(tables)!r} has max_norm, which Lightning cannot apply alike on "
+                "several workers; use one worker, or TorchEstimator"
+            )
 
-    def train(self, session: Session) -> None:
-        plan, device = session.plan, ranks.choose_device(session.plan.use_gpu)
+    def train(self, session: Session) -> bytes | None:
+        parts, plan, device = self._parts, session.plan, ranks.choose_device(session.plan.use_gpu)
         with (
             scratch_folder() as folder,
             ranks.borrowing(device),
             self._borrowed_process(plan),
+            stateful_metrics.over_all_ranks(),
         ):
             torch.manual_seed(plan.start.seed)  # whatever is drawn while setting up, all ranks draw
-            scratch = Scratch(folder, session)
-            held_out = session.validation and Epochs(session.validation, plan.validation_steps is not None)
-            trainer = self._make_trainer(session, scratch, device)
-            trainer.fit(
-                self._make_module(plan, device),
-                Epochs(session.training, runs_on=True),
-                held_out,
-                ckpt_path=(plan.file.path if plan.file else "the last checkpoint") if self.saved else None,
+            module, scratch = self._make_module(plan, device), Scratch(folder, session)
+            held = metrics.held_by(parts.model, parts.trainer_args["callbacks"])
+            metrics.count_given_state_once(held)
+            keeper = Keeper(session, parts.model if parts.objective else uncompiled(parts.model))
+            run = derive(self.package, Run, "Callback")(
+                session, scratch, keeper, parts.objective, parts.terminate_on_nan
             )
-            trainer.strategy.run.finish()
-        if not session.outcome.history and not self.saved:
-            raise InputError("trainer_args leave nothing to train: Lightning ran no epoch")
-        if self.objective:
-            session.outcome.output_sizes = self.objective.output_sizes
+            trainer = self._make_trainer(plan, run, keeper, scratch, device)
+            trainer.fit(module, *Epochs.of(session, trainer, run), ckpt_path=keeper.path)
+            scratch.publish()
+            if not session.outcome.history and not plan.resume_from:
+                raise InputError("trainer_args leave nothing to train: Lightning ran no epoch")
+            if parts.objective:
+                session.outcome.output_sizes = parts.objective.output_sizes or session.outcome.output_sizes
+            with metrics.merged(metrics.held_by(parts.model)):
+                return self._result(trainer, keeper) if trainer.is_global_zero else None
 
-    def _make_trainer(self, session: Session, scratch: Scratch, device: torch.device) -> Any:
-        package, plan = self.package, session.plan
-        kind = derive(package, EstimatorStrategy, BASE)
-        strategy = kind(scale_lr=plan.scale_lr, compression=self.compression)
-        run = derive(package, Run, "Callback")
-        strategy.run = run(session, scratch, self.saved, self.saved_seed, self.terminate_on_nan)
-        given = arguments.complete(package, self.trainer_args, scratch, plan, device)
+    def _result(self, trainer: Any, keeper: Keeper) -> bytes:
+        keeper.take_best(trainer)
+        model, used = self._parts.model, trainer.optimizers
+        trained = [weight for optimizer in used for weight in optimizers.weights_of(optimizer)]
+        for weight in (*model.parameters(), *trained):
+            weight.grad = None
+        result = {"model": model, "optimizer": used[0] if len(used) == 1 else list(used) or None}
+        if set(trained) - set(model.parameters()):  # so the loss has been trained too
+            result["loss"] = self._parts.loss
+        return self.shipment.pack(result)
+
+    def _make_trainer(
+        self, plan: Plan, run: Run, keeper: Keeper, scratch: Scratch, device: torch.device
+    ) -> Any:
+        package = self.package
+        kind = derive(package, KeepingStrategy, BASE)
+        strategy = kind(scale_lr=plan.scale_lr, compression=self._parts.compression)
+        strategy.keeper = keeper
+        given = arguments.complete(package, self._parts.trainer_args, scratch, plan, device)
         callbacks = given.pop("callbacks")
-        trainer = find(package, "Trainer")(strategy=strategy, callbacks=[strategy.run, *callbacks], **given)
+        try:
+            trainer = find(package, "Trainer")(strategy=strategy, callbacks=[run, *callbacks], **given)
+        except (ValueError, find(package, "utilities.exceptions.MisconfigurationException")) as error:
+            raise InputError(f"Lightning's Trainer refuses its arguments: {error}") from error
         for name in ("on_init_start", "on_init_end"):  # Lightning 1's
             for callback in callbacks:
                 if hook := getattr(callback, name, None):
@@ -108,18 +125,19 @@ class LightningTrainer:
         return trainer
 
     def _make_module(self, plan: Plan, device: torch.device) -> Any:
-        if self.objective is None:
-            return self.model
-        self.objective.construct(
+        model, optimizer, objective = self._parts.model, self._parts.optimizer, self._parts.objective
+        if objective is None:
+            return model
+        objective.construct(
             device,
-            model=self.model,
-            optimizer=self.optimizer,
-            label_columns=self.objective.labels,
+            model=model,
+            optimizer=optimizer,
+            label_columns=objective.labels,
             batch_size=plan.batch_size,
             epochs=plan.epochs,
         )
-        caller = Caller(self.model, [feature.column for feature in plan.features])
-        return derive(self.package, PlainModule, "LightningModule")(caller, self.optimizer, self.objective)
+        caller = Caller(model, [feature.column for feature in plan.features])
+        return derive(self.package, PlainModule, "LightningModule")(caller, optimizer, objective)
 
     @contextlib.contextmanager
     def _borrowed_process(self, plan: Plan) -> Iterator[None]:
@@ -132,38 +150,3 @@ class LightningTrainer:
                 stack.callback(logger.setLevel, logger.level)
                 logger.setLevel(logging.WARNING)
             yield
-
-    def _load_weights(self, saved: dict[str, Any]) -> None:
-        model: Any = self.model
-        if self.objective is None:
-            model.configure_model()
-            if saved["state_dict"].keys() - model.state_dict().keys():
-                with contextlib.suppress(RuntimeError):  # it may ask for a Trainer
-                    model.setup("fit")
-            saved = dict(saved)
-            model.on_load_checkpoint(saved)
-        model.load_state_dict(saved["state_dict"], strict=getattr(model, "strict_loading", True))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (pickling.dumps(vars(self)),)
-
-
-def _optimizers_of(module: Any) -> list[Optimizer]:
-    """Return the module's optimizers, or none if it cannot make them outside a Trainer."""
-    from lightning_utilities.core.apply_func import apply_to_collection
-
-    found: list[Optimizer] = []
-    with contextlib.suppress(Exception):  # a real fault shows on the workers, with its traceback
-        apply_to_collection(module.configure_optimizers(), Optimizer, found.append)
-    return found
-
-
-def _unpickle(pickled: bytes) -> LightningTrainer:
-    return _assemble(pickle.loads(pickled))
-
-
-def _assemble(copied: dict[str, Any]) -> LightningTrainer:
-    trainer = LightningTrainer(**copied)
-    if trainer.optimizer is not None:
-        modules.bind(trainer.optimizer, trainer.model)
-    return trainer

@@ -1,7 +1,7 @@
 """Averaging an optimizer's gradients over the ranks, while the user's own optimizer takes the steps."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,11 +14,7 @@ from roundel.torch import DistributedOptimizer
 
 
 class Averaging:
-    """For a job of several ranks.
-
-    A hook on a weight, such as one that clips, must see the gradient of the whole batch and not of one
-    rank's rows. So such a weight's gradient is averaged after each backward pass, and only then hooked.
-    """
+    """For a job of several ranks."""
 
     def __init__(self, optimizer: Optimizer, compression: Compressor, passes: int) -> None:
         self._optimizer, self._compression = optimizer, compression
@@ -33,30 +29,17 @@ class Averaging:
         self._plain.param_groups = groups
         self._plain.synchronize()
 
-    @contextlib.contextmanager
-    def hooks_deferred(self) -> Iterator[None]:
+    def hooks_deferred(self) -> contextlib.AbstractContextManager[None]:
         """Run one backward pass, or none, within this context. Collective."""
-        dicts = [
-            hooks
-            for weight in self.hooked
-            for hooks in (weight._backward_hooks, weight._post_accumulate_grad_hooks)
-            if hooks
-        ]
-        held, earlier = [dict(hooks) for hooks in dicts], [weight.grad for weight in self.hooked]
-        for hooks in dicts:
-            hooks.clear()
-        for weight in self.hooked:
-            weight.grad = None
-        yield
-        for hooks, entries in zip(dicts, held, strict=True):
-            hooks.update(entries)
-        for weight, stand_in, grad in zip(self.hooked, self._stand_ins, earlier, strict=True):
-            stand_in.grad, weight.grad = weight.grad, grad
+        return hooks_deferred(self.hooked, self._average_early)
+
+    def _average_early(self, weights: Sequence[Tensor]) -> None:
+        for weight, stand_in in zip(weights, self._stand_ins, strict=True):
+            stand_in.grad = weight.grad
         assert self._early is not None
         self._early.synchronize()
-        for weight, stand_in in zip(self.hooked, self._stand_ins, strict=True):
-            if stand_in.grad is not None:
-                torch.autograd.backward(weight, stand_in.grad)
+        for weight, stand_in in zip(weights, self._stand_ins, strict=True):
+            weight.grad = stand_in.grad
 
     def _plain_weights(self) -> list[Tensor]:
         hooked = set(self.hooked)
@@ -70,3 +53,30 @@ class Averaging:
 def hooked_weights(optimizer: Optimizer) -> list[Tensor]:
     weights = optimizers.weights_of(optimizer)
     return [weight for weight in weights if weight.requires_grad and reductions.hooks_of(weight)]
+
+
+@contextlib.contextmanager
+def hooks_deferred(hooked: Sequence[Tensor], average: Callable[[Sequence[Tensor]], None]) -> Iterator[None]:
+    """Have `average` reduce the gradients of one backward pass, and only then run these weights' hooks.
+
+    A hook, such as one that clips, must see the gradient of the whole batch and not of one rank's rows.
+    """
+    dicts = [
+        hooks
+        for weight in hooked
+        for hooks in (weight._backward_hooks, weight._post_accumulate_grad_hooks)
+        if hooks
+    ]
+    held, earlier = [dict(hooks) for hooks in dicts], [weight.grad for weight in hooked]
+    for hooks in dicts:
+        hooks.clear()
+    for weight in hooked:
+        weight.grad = None
+    yield
+    average(hooked)
+    for hooks, entries in zip(dicts, held, strict=True):
+        hooks.update(entries)
+    for weight, before in zip(hooked, earlier, strict=True):
+        averaged, weight.grad = weight.grad, before
+        if averaged is not None:
+            torch.autograd.backward(weight, averaged)

@@ -1,6 +1,6 @@
 """What training does to a model besides changing its weights, so that a resumed fit can do it again."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,10 @@ _SCALARS = (bool, int, float, str, np.number, np.bool_)
 
 
 class Changes:
-    """Compares a model with what it was when this was made."""
+    """Compares a model with what it was when this was made, but for the `ignored` attributes."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, ignored: Collection[str] = ()) -> None:
+        self._model, self._ignored = model, ignored
         self._given = {name: (layer, _kind(layer), _members(layer)) for name, layer in model.named_modules()}
         self._trained = {name: weight.requires_grad for name, weight in model.named_parameters()}
 
@@ -26,7 +26,7 @@ class Changes:
             given, kind, before = self._given.get(name, (None, None, {}))
             if kind != _kind(layer):
                 classes[name] = _kind(layer)
-            now = _members(layer)
+            now = {key: value for key, value in _members(layer).items() if key not in self._ignored}
             changed = {key: value for key, value in now.items() if not _is_same(before.get(key), value)}
             if layer is given and not all(isinstance(value, _SCALARS) for value in changed.values()):
                 # A number may describe an object that is not kept, such as the length of a cache.
@@ -38,22 +38,28 @@ class Changes:
         return {"classes": classes, "attributes": attributes, "requires_grad": trained}
 
 
+def redo(model: nn.Module, changes: Mapping[str, Any], weights: Mapping[str, Any], device: Any) -> None:
+    """Make the changes that `Changes.dump` describes, and load the weights that went with them."""
+    reshape(model, changes, weights, device)
+    model.load_state_dict(weights)
+    set_attributes(model, changes)
+
+
 @torch.no_grad()
-def redo(
-    model: nn.Module, changes: Mapping[str, Any], weights: Mapping[str, Any], device: torch.device
-) -> None:
+def reshape(model: nn.Module, changes: Mapping[str, Any], weights: Mapping[str, Any], device: Any) -> None:
     """Change `model` so that it can load `weights`. Layers cannot be made, as a checkpoint holds no code."""
     layers = dict(model.named_modules(remove_duplicate=False))
-    for name, kind in changes["classes"].items():
+    for name, kind in changes.get("classes", {}).items():
         if name not in layers or _kind(layers[name]) != kind:
             raise ValueError(
                 f"training made the model's layer {name!r} a {kind}, which it is not in this fit"
             )
-    own = model.state_dict(keep_vars=True)
-    for name in own.keys() - weights.keys():
+    for name in model.state_dict().keys() - weights.keys():
+        path, _, last = name.rpartition(".")
         if f"{name}_mask" in weights:
-            path, _, last = name.rpartition(".")
             prune.identity(layers[path], last)
+        elif name.endswith("_mask") and name.removesuffix("_mask") in weights:
+            prune.remove(layers[path], last.removesuffix("_mask"))
     own = model.state_dict(keep_vars=True)
     for name, saved in weights.items():
         path, _, last = name.rpartition(".")
@@ -64,11 +70,14 @@ def redo(
                 own[name].data = saved.to(device, copy=True)
         elif path in layers:
             vars(layers[path]).pop(last, None)  # it may have begun as a plain None
-            if name in changes["requires_grad"]:
+            if name in changes.get("requires_grad", ()):
                 layers[path].register_parameter(last, nn.Parameter(saved.to(device, copy=True), False))
             else:
                 layers[path].register_buffer(last, saved.to(device, copy=True))
-    model.load_state_dict(weights)
+
+
+def set_attributes(model: nn.Module, changes: Mapping[str, Any]) -> None:
+    layers = dict(model.named_modules(remove_duplicate=False))
     for name, attributes in changes["attributes"].items():
         for key, value in attributes.items():
             setattr(layers[name], key, value)

@@ -152,7 +152,7 @@ class TorchEstimator(Estimator[TorchTrainer, TorchModel]):
                 raise ValueError("lr_scheduler_interval must be 'epoch' with train_minibatch_fn")
         return scheduler
 
-    def _make_model(self, trainer: TorchTrainer, **shared: Any) -> TorchModel:
-        result = {"loss": self.loss} | trainer.shipment.unpack(shared.pop("result"))
-        result["model"].eval()
-        return TorchModel(**result, loss_constructors=self.loss_constructors, **shared)
+    def _make_model(self, trainer: TorchTrainer, result: bytes, **shared: Any) -> TorchModel:
+        fitted = {"loss": self.loss} | trainer.shipment.unpack(result)
+        fitted["model"].eval()
+        return TorchModel(**fitted, loss_constructors=self.loss_constructors, **shared)

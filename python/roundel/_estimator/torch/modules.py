@@ -118,6 +118,12 @@ def finite_parameters(model: nn.Module) -> set[str]:
     return {name for name, weight in model.named_parameters() if _is_finite(weight)}
 
 
+def spoilt_parameter(model: nn.Module, finite: set[str]) -> str | None:
+    """Return the name of one that was `finite` and no longer is."""
+    spoilt = (name for name, weight in model.named_parameters() if name in finite and not _is_finite(weight))
+    return next(spoilt, None)
+
+
 def _is_finite(weight: Tensor) -> bool:
     if nn.parameter.is_lazy(weight):
         return True

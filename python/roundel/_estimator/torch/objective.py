@@ -128,21 +128,30 @@ class Objective:
                         for tally in tallies.values():
                             tally.update(outputs[i].detach(), labels[i])
 
-    def summarize(self, means: Sequence[float], side: str | None = None) -> dict[str, Any]:
-        """Return one side of a history entry, given the means of what `record` summed.
+    def summarize(self, means: Sequence[float], side: str) -> dict[str, Any]:
+        """Return one side of a history entry, given the means of what `record` summed. Collective."""
+        pairs = zip(self.averaged(means), self.computed(side), strict=True)
+        return {"loss": means[0], "all_metrics": [averaged | computed for averaged, computed in pairs]}
 
-        The torchmetrics objects are there only if `side` is given. That is collective, and empties them.
-        """
+    def averaged(self, means: Sequence[float]) -> list[dict[str, float]]:
+        """Return the figures of each group's functions."""
+        return [
+            {
+                self._name(g, i): means[1 + g * len(group) + i]
+                for i, metric in enumerate(group)
+                if not metrics.is_stateful(metric)
+            }
+            for g, group in enumerate(self.metric_groups)
+        ]
+
+    def computed(self, side: str) -> list[dict[str, float]]:
+        """Return the figures of each group's torchmetrics objects, and empty those. Collective."""
         groups: list[dict[str, float]] = [{} for _ in self.metric_groups]
-        for g, group in enumerate(self.metric_groups):
-            for i, metric in enumerate(group):
-                if not metrics.is_stateful(metric):
-                    groups[g][self._name(g, i)] = means[1 + g * len(group) + i]
-                elif side is not None:
-                    for name, tally in self._tallies[side, g, i].items():
-                        groups[g] |= metrics.figures_in(tally.compute(), name)
-                        tally.reset()
-        return {"loss": means[0], "all_metrics": groups}
+        for (its_side, g, _), tallies in self._tallies.items():
+            for name, tally in tallies.items() if its_side == side else ():
+                groups[g] |= metrics.figures_in(tally.compute(), name)
+                tally.reset()
+        return groups
 
     def tallies(self, side: str = "train") -> list[metrics.Tally]:
         """Return what `record` has fed for one side."""

@@ -9,7 +9,6 @@ from torch import nn
 
 from roundel._estimator import generators
 from roundel._estimator.devices import choose_gpu
-from roundel._estimator.plan import Plan
 from roundel._estimator.position import Position
 from roundel._estimator.procedure import Session
 from roundel._runtime.objects import allgather_object, broadcast_object
@@ -30,17 +29,6 @@ def borrowing(device: torch.device) -> Iterator[None]:
     gpus = [device] if device.type == "cuda" else []
     with torch.cuda.device(device) if gpus else contextlib.nullcontext(), torch.random.fork_rng(gpus):
         yield
-
-
-def seed(plan: Plan, saved: Mapping[str, Any], saved_seed: int | None, device: torch.device) -> None:
-    """Seed torch, or go on from a checkpoint's random states if they came from the same seed."""
-    start = plan.start
-    # The user's seed is the same on every rank, as in Horovod. A drawn one need not be.
-    torch.manual_seed(start.seed + start.epochs * size() + (0 if plan.seed_was_given else rank()))
-    if len(saved.get("random_states", ())) == size() and saved_seed == start.seed:
-        torch.set_rng_state(saved["random_states"][rank()])
-        if device.type == "cuda" and "gpu_random_states" in saved:
-            torch.cuda.set_rng_state(saved["gpu_random_states"][rank()], device)
 
 
 def start_generators(session: Session, saved: Mapping[str, Any], device: torch.device) -> None:

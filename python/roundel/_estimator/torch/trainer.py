@@ -290,12 +290,9 @@ class _Fit:
         ranks.synchronize_buffers(self._model, 0)
 
     def _check_weights(self, finite: set[str], step: int) -> None:
-        present = {name for name, _ in self._model.named_parameters()}
-        if spoilt := (finite & present) - modules.finite_parameters(self._model):
+        if spoilt := modules.spoilt_parameter(self._model, finite):
             epoch = len(self._session.outcome.history) + 1
-            raise FloatingPointError(
-                f"the parameter {min(spoilt)!r} is not finite after step {step} of epoch {epoch}"
-            )
+            raise FloatingPointError(f"the parameter {spoilt!r} is not finite after step {step} of epoch {epoch}")
 
     def _checkpoint(self, position: Position, mid_epoch: Mapping[str, Any] | None = None) -> bytes | None:
         return self._keeper.encode(position, self._monitor.best, mid_epoch)
