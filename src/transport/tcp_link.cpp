@@ -20,7 +20,8 @@ TcpLink::TcpLink(net::Fd socket)
 
 std::size_t TcpLink::send(ConstBytes head, ConstBytes tail) {
   head = head.first(std::min(head.size(), kLargestSend));
-  const auto sent = net::send_some(socket_, head, tail.first(std::min(tail.size(), kLargestSend - head.size())));
+  const auto sent =
+      net::send_some(socket_, head, tail.first(std::min(tail.size(), kLargestSend - head.size())));
   closed_ |= !sent;
   return sent.value_or(0);
 }

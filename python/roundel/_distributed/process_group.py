@@ -37,7 +37,7 @@ from roundel.torch._compiling import uncompiled_methods
 from roundel.torch._gpu.channel import channel_of, close_channel
 from roundel.torch._gpu.lane import device_of
 
-# While this holds, a compiled graph may wait for an eager collective by its tensor, which torch cannot do for ours.
+# While this holds, a compiled graph may wait for an eager collective by its tensor, but not for ours.
 _waits_by_tensor = getattr(torch._C._distributed_c10d, "_allow_inflight_collective_as_graph_input", bool)
 
 

@@ -75,7 +75,9 @@ class Model(Saveable):
         if is_raw:
             encoding = for_transform(schema, features, self._metadata, transformed=True)
         else:  # what the function made of categories and times is plain numbers
-            encoding = for_transform(schema, self._check_text(schema, features), self._metadata, plain=changed)
+            encoding = for_transform(
+                schema, self._check_text(schema, features), self._metadata, plain=changed
+            )
         for name in names:
             if name in schema.names or names.count(name) > 1:
                 raise ValueError(f"there is already a column {name!r}; choose other names with setOutputCols")
@@ -120,8 +122,8 @@ class Model(Saveable):
             return self.transform_input == "raw" and function is not None, changed
         if not changed:
             raise ValueError(
-                f"transformation_fn made {seen['changed']} from the features in the fit, but transform passes "
-                "the model only feature_columns: make those hold what the model takes, and set "
+                f"transformation_fn made {seen['changed']} from the features in the fit, but transform "
+                "passes the model only feature_columns: make those hold what the model takes, and set "
                 "transform_input='prepared'"
             )
         if self.transform_input is None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from roundel._data.convert import one_batch, prepare
 from roundel._data.layout import Request
 from roundel._data.leaves import Kind
-from roundel._data.schema import check_types, find
+from roundel._data.schema import check_leaf, find
 from roundel._data.transforms import Transforms
 from roundel._estimator.predictor import Predictor
 from roundel._estimator.tensors import conversion, explained
@@ -26,7 +26,8 @@ def usable_in(schema: pa.Schema, samples: Mapping[str, Sequence[Any]]) -> list[s
 
     def is_usable(name: str) -> bool:
         try:
-            check_types(schema, [name], strings=True)
+            for leaf in find(name, schema):
+                check_leaf(leaf, schema, strings=True)
         except ValueError:
             return False
         leaf = find(name, schema)[0]

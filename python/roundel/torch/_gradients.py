@@ -22,7 +22,10 @@ class Gradients:
         names: dict[torch.Tensor, str],
         groups: int | Sequence[Parameters] | None,
         passes_per_step: int,
+        is_strict: bool = True,
     ) -> None:
+        """If it `is_strict`, a backward pass beyond `passes_per_step` is an error."""
+        self._is_strict = is_strict
         self.reducer = reducer
         self.passes_per_step = passes_per_step
         self._names = names
@@ -52,15 +55,15 @@ class Gradients:
         self._frozen = [param for param in params if param not in trained]
         self._passes.clear()
         _remove(self._hooks)
+        self._overlap = None
+        if _overlap.worthwhile(self._params, self.reducer.call.process_set.ranks):
+            self._overlap = _overlap.Overlap(self.reducer, _overlap.plan_buckets(self._params, self._groups))
         me = weakref.ref(self)  # the model must not keep an optimizer alive that the program has dropped
-        for position, param in enumerate(self._params):
+        for position, param in enumerate(self._params if self._is_strict or self._overlap else ()):
             needed = param.requires_grad  # torch puts no hook on a frozen tensor, but lets it keep one
             hook = functools.partial(_count_pass, me, position)
             self._hooks.append(param.requires_grad_().register_post_accumulate_grad_hook(hook))
             param.requires_grad_(needed)
-        self._overlap = None
-        if _overlap.worthwhile(self._params, self.reducer.call.process_set.ranks):
-            self._overlap = _overlap.Overlap(self.reducer, _overlap.plan_buckets(self._params, self._groups))
 
     @uncompiled
     def reduce(self, param_groups: Groups) -> None:
@@ -107,7 +110,7 @@ def _count_pass(owner: "weakref.ref[Gradients]", position: int, param: torch.Ten
     if before and before[1] is tensor and before[2] == version - 1:
         passes += before[0]
     gradients._passes[position] = passes, tensor, version
-    if passes > gradients.passes_per_step:
+    if passes > gradients.passes_per_step and gradients._is_strict:
         gradients._refuse_pass(param)
     if gradients._overlap and passes == gradients.passes_per_step:
         gradients._overlap.note_ready(param)

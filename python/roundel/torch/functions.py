@@ -85,9 +85,8 @@ def _broadcast_state(optimizer: torch.optim.Optimizer, root_rank: int, process_s
     require_same("optimizer's parameters", [*shapes, f"{len(groups)} groups"], process_set)
 
     is_root = session.rank() == root_rank
-    options, states, common = broadcast_object(
-        _outline(optimizer, params) if is_root else ([], [], {}), root_rank, "optimizer outline", process_set
-    )
+    outline: Any = _outline(optimizer, params) if is_root else None
+    options, states, common = broadcast_object(outline, root_rank, "optimizer outline", process_set)
     if not is_root:
         optimizer.state.update(common)
         for group, root_options in zip(groups, options, strict=True):

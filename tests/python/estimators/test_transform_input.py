@@ -46,7 +46,7 @@ def test_text_is_decoded_with_or_without_labels_and_under_another_name(tmp_path)
         assert predicted(model, x=rows["x"], **labels) == [3, 7, 11]
     assert predicted(model, x=pa.array([], pa.string())) == []
     assert predicted(model.setFeatureColumns(["other"]), other=["8 9"]) == [17]
-    with pytest.raises(ValueError, match="'other'.*null|null.*'other'"):
+    with pytest.raises(ValueError, match=r"'other'.*null|null.*'other'"):
         predicted(model, other=["8 9", None])
     with pytest.raises(ValueError, match="needs the fit's transformation_fn"):
         predicted(model.setTransformationFn(None), other=["8 9"])

@@ -1,4 +1,4 @@
-"""Things that train in plain torch. Each case makes an estimator's keywords for three features and a label."""
+"""Things that train in plain torch. Each case makes an estimator's keywords, for three features."""
 
 import copy
 import functools
@@ -268,8 +268,8 @@ def a_layer_recomputed_twice():
 
 @case
 def attention():
-    layer = nn.TransformerEncoderLayer(2, 1, 4, dropout=0, batch_first=True, norm_first=True)
-    return around(layer, lambda f, x: f(x.view(-1, 2, 2)))
+    layer = nn.TransformerEncoderLayer(4, 2, 4, dropout=0, batch_first=True, norm_first=True)
+    return around(layer, lambda f, x: f(torch.stack([x, x.cos()], 1))[:, 0])
 
 
 @case
@@ -384,7 +384,9 @@ def odd_tensors():
     layer.register_buffer("mask", torch.tensor([True, False, True, True]))
     layer.register_buffer("absent", None)
     layer.spread = torch.ones(1).expand(4)
-    return around(layer, lambda f, x: (f.sparse @ x.T).T * f.scalar * f.mask * f.spread + f.cache + f.empty.sum())
+    return around(
+        layer, lambda f, x: (f.sparse @ x.T).T * f.scalar * f.mask * f.spread + f.cache + f.empty.sum()
+    )
 
 
 class Tagged(nn.Parameter):
@@ -442,7 +444,10 @@ def _doubling(graph, _):
 
 
 add("torch.compile", lambda: torch.compile(mlp(), backend="eager"))
-add("a compiled function", lambda: _changed(lambda f: setattr(f, "forward", torch.compile(torch.sin, backend="eager"))))
+add(
+    "a compiled function",
+    lambda: _changed(lambda f: setattr(f, "forward", torch.compile(torch.sin, backend="eager"))),
+)
 
 
 @case

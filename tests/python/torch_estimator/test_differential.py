@@ -22,8 +22,14 @@ X = torch.linspace(-1, 1, 33).reshape(3, 11).T.pow(torch.tensor([1, 2, 3]))  # t
 Y = X @ torch.tensor([[1.0], [-2.0], [0.5]])
 ROWS = pd.DataFrame({"x": X.tolist(), "y": Y.flatten().tolist()})
 SHARED = {
-    **{"feature_cols": ["x"], "input_shapes": [[-1, 3]], "label_cols": ["y"], "batch_size": len(X)},
-    **{"shuffle": False, "scale_lr": False, "random_seed": SEED, "verbose": 0},
+    "feature_cols": ["x"],
+    "input_shapes": [[-1, 3]],
+    "label_cols": ["y"],
+    "batch_size": len(X),
+    "shuffle": False,
+    "scale_lr": False,
+    "random_seed": SEED,
+    "verbose": 0,
 }
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 FOR_WORKERS = {1: list(CASES), 2: [name for name in CASES if name not in FOR_ONE_WORKER]}
@@ -76,8 +82,13 @@ def losses_of(fitted):
 
 
 def classes_in(model):
-    """torch makes a class for each parametrized or traced layer."""
-    kinds = [type(each) for each in (*model.modules(), *model.parameters())]
+    """torch makes a class for each parametrized layer, and for each script or graph."""
+    own = [
+        each
+        for each in model.modules()
+        if not isinstance(each, torch.jit.ScriptModule | torch.fx.GraphModule)
+    ]
+    kinds = [type(each) for each in (*own, *model.parameters())]
     return [kind if kind.__module__.startswith("support.") else kind.__name__ for kind in kinds]
 
 

@@ -22,10 +22,12 @@ _RANK_0_ONLY = (_KERAS.ModelCheckpoint, _KERAS.CSVLogger, _KERAS.TensorBoard, _K
 _DONE_BY_FIT = (own.BroadcastGlobalVariablesCallback, own.MetricAverageCallback)
 _BATCH_HOOKS = [f"on_{side}batch_{end}" for side in ("", "train_", "test_") for end in ("begin", "end")]
 # What Keras's own callbacks learn as they go. The rest of their attributes are settings, or open files.
+_OF_THE_BEST = ("best", "best_epoch", "best_weights", "wait")
 _KERAS_STATE = {
-    *("best", "best_epoch", "best_weights", "wait", "cooldown_counter"),
+    *(*_OF_THE_BEST, "cooldown_counter", "_ema_weights_in_model"),
     *("_batches_seen_since_last_saving", "_last_batch_seen"),
 }
+_OF_SCHEDULERS = ("factor", "patience", "cooldown", "min_lr", "start_epoch", "end_epoch")
 # Keras changes the sign of min_delta when it chooses the comparison, which a new callback does again.
 _NEVER_STATE = {"params", "min_delta", "stopped_epoch"}
 
@@ -130,11 +132,25 @@ class Callbacks:
         }
         return {"attributes": changed, "chosen": self._keeper.kept}
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def load(self, state: Mapping[str, Any], keeps_best: bool) -> None:
         for name, callback in self._by_name.items():
-            vars(callback).update(copy.deepcopy(state["attributes"].get(name, {})))
-            if callback.model is self._keeper and name in state["attributes"]:
+            own = state["attributes"].get(name, {})
+            vars(callback).update(
+                {k: copy.deepcopy(own[k]) for k in own if keeps_best or k not in _OF_THE_BEST}
+            )
+            if callback.model is self._keeper and name in state["attributes"] and keeps_best:
                 self._keeper.kept = state["chosen"]
+
+
+def describe(callbacks: Sequence[Any]) -> list[dict[str, Any]]:
+    """Return those that schedule the learning rate, with their settings, for `Session.identify`."""
+    kinds = _KERAS.LearningRateScheduler, _KERAS.ReduceLROnPlateau, own.LearningRateScheduleCallback
+    return [
+        {"class": type(each).__name__}
+        | {name: value for name in _OF_SCHEDULERS if isinstance(value := vars(each).get(name), int | float)}
+        for each in callbacks
+        if isinstance(each, kinds)
+    ]
 
 
 def _named(callbacks: Sequence[Any]) -> dict[str, Any]:

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from roundel._estimator.position import Position
+from roundel._estimator.position import FORMAT, Position
 
-FORMAT = 1
 _POSITION, _INDEX = "roundel.json", "keras.json"
 _ARRAY = "$array"  # the only key of the object that stands for an array, whose file it names
 
@@ -57,8 +56,6 @@ def decode(checkpoint: bytes) -> tuple[Position, dict[str, Any]]:
     if _POSITION not in files or _INDEX not in files:
         raise ValueError("it was not written by Roundel's KerasEstimator")
     position = Position.from_json(files[_POSITION].decode())
-    if (version := json.loads(files[_INDEX])["format"]) > FORMAT:
-        raise ValueError(f"it has format {version}, and this release of Roundel reads up to format {FORMAT}")
 
     def take(item: dict[str, Any]) -> Any:
         return np.load(io.BytesIO(files[item[_ARRAY]]), allow_pickle=False) if _ARRAY in item else item

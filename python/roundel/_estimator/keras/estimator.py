@@ -8,15 +8,15 @@ from typing import Any
 import keras
 
 from roundel._dispatch import schema_of
-from roundel._estimator import checks
+from roundel._estimator import checks, generators
 from roundel._estimator.estimator import Estimator
 from roundel._estimator.frames import is_void, open_frame
-from roundel._estimator.keras import callbacks, layout, optimizers, randomness, saving, text
+from roundel._estimator.keras import callbacks, layout, optimizers, saving, text
 from roundel._estimator.keras.backend_choice import Choice
 from roundel._estimator.keras.learner import Learner
 from roundel._estimator.keras.model import KerasModel, check_custom_objects, check_model
 from roundel._estimator.keras.plan import KerasPlan
-from roundel._estimator.keras.trainer import KerasTrainer, batch_norms_in
+from roundel._estimator.keras.trainer import KerasTrainer, batch_norms_in, open_result
 from roundel._estimator.params import parameter, replaced, with_accessors
 from roundel._estimator.plan import Plan
 from roundel._estimator.tensors import check_schema
@@ -75,10 +75,12 @@ class KerasEstimator(Estimator[KerasTrainer, KerasModel]):
 
     def _plan(self, run_id: str) -> KerasPlan:
         columns = checks.names("feature_cols", self.feature_cols)
-        inputs = layout.Inputs(check_model(self.model), columns, "feature_cols")
-        features = inputs.specs(self.input_shapes, self.input_dtypes)
+        model = check_model(self.model)
+        columns, *given = layout.in_order_of_inputs(model, columns, self.input_shapes, self.input_dtypes)
+        features = layout.Inputs(model, columns, "feature_cols").specs(*given)
         without = dataclasses.replace(self, input_shapes=[[-1]] * len(columns), input_dtypes=None)
         plan = Estimator._plan(without, run_id)
+        layout.check_outputs(model, [label.column for label in plan.labels], "label_cols")
         dtype = "float64" if keras.config.floatx() == "float64" else "float32"
         labels = [dataclasses.replace(label, dtype=dtype) for label in plan.labels]
         plan = dataclasses.replace(plan, features=features, labels=labels)
@@ -116,14 +118,14 @@ class KerasEstimator(Estimator[KerasTrainer, KerasModel]):
                 "gradient_compression", self.gradient_compression
             )
         saving.Freezer({"transformation_fn": self.transformation_fn}).freeze()  # so that a failure names it
-        freezer = saving.Freezer(values)
-        frozen = freezer.freeze()
-        # Whatever would fail on every worker fails here first, on the copy that becomes the result.
-        with randomness.seeded_layers(plan.start.seed):
-            learner = Learner(freezer.freeze(for_this_process=True).open(), plan)
+        # Whatever would fail on every worker fails here first, on a copy.
+        with generators.borrowed():
+            freezer = saving.Freezer(values)
+            frozen = freezer.freeze()
+            learner = Learner(frozen.open(freezer.copy), plan)
             if all(spec.shape is not None for spec in plan.features):
                 learner.build([spec.shape or () for spec in plan.features])
-        return KerasTrainer(plan.choice, frozen, batch_norms_in(learner.model), learner)
+        return KerasTrainer(plan.choice, frozen, batch_norms_in(learner.model))
 
     def _compile_arguments(self, labels: list[str]) -> dict[str, Any]:
         """Return those that take the place of the compiled model's."""
@@ -165,14 +167,15 @@ class KerasEstimator(Estimator[KerasTrainer, KerasModel]):
             arguments["metrics"] = _resolve("metrics", self.metrics, keras.metrics.get, custom)
         return arguments
 
-    def _make_model(self, trainer: KerasTrainer, **shared: Any) -> KerasModel:
-        learner = trainer.result()
+    def _make_model(self, trainer: KerasTrainer, result: bytes, **shared: Any) -> KerasModel:
+        with generators.borrowed():  # a new layer draws its seeds
+            model, shapes = open_result(result)
         history: dict[str, list[Any]] = {}
         for entry in shared["history"]:
             for name, value in entry["logs"].items():
                 history.setdefault(name, []).append(value)
-        shared |= {"history": history, "input_shapes": learner.shapes}
-        return KerasModel(model=learner.model, custom_objects=self.custom_objects, **shared)
+        shared |= {"history": history, "input_shapes": shapes}
+        return KerasModel(model=model, custom_objects=self.custom_objects, **shared)
 
 
 def _resolve(parameter: str, given: Any, get: Any, custom: Mapping[str, Any]) -> Any:

@@ -20,7 +20,7 @@ class Figures:
         model.reset_metrics()
         self.rows = 0
         self._model = model
-        self._has_own_step = getattr(type(model), step) is not getattr(keras.Model, step)
+        self._has_own_step = getattr(getattr(model, step), "__func__", None) is not getattr(keras.Model, step)
         self._sums: dict[str, Any] = {}
 
     def add(self, logs: Mapping[str, Any], rows: int) -> float:

@@ -69,6 +69,37 @@ class Inputs:
         return like(self._structure, self._columns, list(map(_shaped, columns, self._slots)))
 
 
+def in_order_of_inputs(model: Any, columns: Sequence[str], *parameters: Any) -> list[Any]:
+    """Return the columns, and the lists that go with them, with each column at the input of its name."""
+    places = _places(_input_names(model), columns)
+    is_paired = [isinstance(each, list | tuple) and len(each) == len(columns) for each in parameters]
+    pairs = zip((columns, *parameters), (True, *is_paired), strict=True)
+    return [[each[i] for i in places] if is_list else each for each, is_list in pairs]
+
+
+def check_outputs(model: Any, columns: Sequence[str], parameter: str) -> None:
+    """Refuse labels that are crossed with the outputs of their names. Lists of losses would be ambiguous."""
+    is_listed = isinstance(model, keras.Function) and isinstance(model.output, list | tuple)
+    names = list(model.output_names) if is_listed else []
+    if _places(names, columns) != list(range(len(columns))):
+        raise ValueError(
+            f"{parameter} is {list(columns)}, but the model's outputs are {names}; list them in that order"
+        )
+
+
+def _input_names(model: Any) -> list[str]:
+    is_listed = isinstance(model, keras.Function) and isinstance(model.input, list | tuple)
+    return [tensor.name for tensor in keras.tree.flatten(model.input)] if is_listed else []
+
+
+def _places(names: Sequence[str], columns: Sequence[str]) -> list[int]:
+    """Return the position of the column for each name. Columns without a match keep their order."""
+    if len(names) != len(columns) or len(set(columns)) < len(columns) or len(set(names)) < len(names):
+        return list(range(len(columns)))
+    others = (i for i, column in enumerate(columns) if column not in names)
+    return [columns.index(name) if name in columns else next(others) for name in names]
+
+
 def _shaped(values: Any, slot: _Slot) -> NDArray[Any]:
     array: NDArray[Any] = values if isinstance(values, np.ndarray) else np.array(values, object)
     if slot.shape is None:

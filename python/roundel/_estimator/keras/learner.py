@@ -1,13 +1,14 @@
 """One process's own copy of the model, compiled, and the way from a batch's columns into it."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 
-from roundel._estimator.keras import arrays, layout, optimizers
+from roundel._estimator.keras import arrays, layout, optimizers, patches
 from roundel._estimator.keras.backends import backend
 from roundel._estimator.keras.saving import Opened
 from roundel._estimator.plan import Plan
@@ -28,14 +29,21 @@ class Learner:
         self._labels = [spec.column for spec in plan.labels]
         self._outputs: Any = None  # a structure like the model's result
         self._output_shapes: list[tuple[int, ...]] = []  # of a row, by label
+        self._given_flags: dict[str, list[bool]] = {}
         self._compile(opened.compiled or {})
 
     def _compile(self, compiled: Mapping[str, Any]) -> None:
-        given = {name: self.values[name] for name in _COMPILE_PARAMETERS if name in self.values}
+        """A model's own `compile` has run already, unless the estimator has other arguments for it."""
+        model, values = self.model, self.values
+        given = {name: values[name] for name in _COMPILE_PARAMETERS if name in values}
         arguments = {**compiled, **given}
         arguments.pop("steps_per_execution", None)  # the ranks meet at every step
+        is_new = any(value is not compiled.get(name) for name, value in given.items())
+        takes = inspect.signature(model.compile).parameters
+        if is_new and not any(each.kind is each.VAR_KEYWORD for each in takes.values()):
+            arguments = {name: value for name, value in arguments.items() if name in takes or name in given}
         try:
-            self.model.compile(**arguments)
+            (type(model) if is_new else keras.Model).compile(model, **arguments)
         except (TypeError, ValueError) as error:
             raise ValueError(f"model cannot be compiled with {sorted(arguments)}: {error}") from error
         own = [self.model.optimizer, *optimizers.leaves_of(self.model.optimizer)]
@@ -66,10 +74,19 @@ class Learner:
         _refuse_torch_buffers(self.model)
         if not self.model.optimizer.built:
             self.model.optimizer.build(self.model.trainable_variables)
+        optimizers.check_covers(self.model.optimizer, self.model)
+        self._given_flags = patches.trainable_flags(self.model)
         self.shapes = [list(shape) for shape in shapes]
 
     def output_sizes(self) -> list[int]:
         return [math.prod(shape) for shape in self._output_shapes]
+
+    def describe(self) -> dict[str, Any]:
+        """Return the keywords of `Session.identify`. Keras numbers its names by what a process has made."""
+        return {
+            "weights": {str(i): list(weight.shape) for i, weight in enumerate(self.model.weights)},
+            "optimizer": optimizers.describe(self.model.optimizer),
+        }
 
     def scale_rate(self, factor: int) -> None:
         optimizers.scale_schedules(self.model.optimizer, factor)
@@ -95,7 +112,9 @@ class Learner:
 
     def state(self) -> dict[str, Any]:
         """Return the part of a checkpoint that all ranks share."""
+        flags = patches.trainable_flags(self.model)
         return {
+            "trainable": None if flags == self._given_flags else flags,
             "input_shapes": self.shapes,
             "paths": [weight.path for weight in self.model.weights],
             "model": arrays.values_of(self.model.weights),
@@ -108,16 +127,20 @@ class Learner:
         """Undo `state`, or raise saying why it does not fit."""
         if len(state["input_shapes"]) != len(self._plan.features):
             raise ValueError(f"its model has {len(state['input_shapes'])} input(s)")
-        self.build(state["input_shapes"])
+        if state.get("trainable"):  # a callback has frozen layers
+            patches.set_trainable(self.model, state["trainable"])
         optimizer = self.model.optimizer
         if state["optimizer_class"] != (name := optimizers.name_of(optimizer)):
             raise ValueError(f"its optimizer is {state['optimizer_class']}, not {name}")
-        arrays.assign(self.model.weights, state["model"])
+        self.set_weights(state["model"])
+        arrays.assign(optimizer.variables, state["optimizer"], "optimizer")
+        optimizers.rescale(optimizer, state["lr_scale"], self.lr_scale)
+
+    def set_weights(self, values: Sequence[Any]) -> None:
+        arrays.assign(self.model.weights, values)
         for layer in self.model._flatten_layers():
             if isinstance(layer, keras.layers.Normalization):
                 layer.finalize_state()  # it computes with copies of its weights
-        arrays.assign(optimizer.variables, state["optimizer"], "optimizer")
-        optimizers.rescale(optimizer, state["lr_scale"], self.lr_scale)
 
 
 def _refuse_torch_buffers(model: Any) -> None:

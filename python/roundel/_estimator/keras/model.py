@@ -60,14 +60,17 @@ class KerasModel(Model):
 
     def _features(self) -> list[TensorSpec]:
         columns = checks.names("feature_columns", self.feature_columns)
-        inputs = layout.Inputs(check_model(self.model), columns, "feature_columns")
-        specs = inputs.specs(self.input_shapes, self.input_dtypes)
+        model, given = check_model(self.model), [self.input_shapes, self.input_dtypes]
+        if self._metadata is None or "kinds" in self._metadata:  # a fit of format 1 went by position
+            columns, *given = layout.in_order_of_inputs(model, columns, *given)
+            layout.check_outputs(model, checks.names("label_columns", self.label_columns), "label_columns")
+        specs = layout.Inputs(model, columns, "feature_columns").specs(*given)
         if unknown := [spec.column for spec in specs if spec.shape is None]:
             raise ValueError(f"the model does not say what shape {unknown[0]!r} has: give input_shapes")
         return specs
 
     def _make_network(self, outputs: int) -> "_Network":
-        features = checks.names("feature_columns", self.feature_columns)
+        features = [spec.column for spec in self._features()]
         labels = checks.names("label_columns", self.label_columns)
         return _Network(check_model(self.model), self.getCustomObjects(), features, labels)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from roundel._estimator.keras import arrays
+from roundel._estimator.keras import arrays, configs
 
 
 def leaves_of(optimizer: Any) -> list[Any]:
@@ -31,17 +31,57 @@ def exclusions_of(optimizer: Any, model: Any) -> list[dict[str, Any]]:
     return found
 
 
-def resume(optimizer: Any, model: Any, exclusions: Sequence[Any], state: Sequence[Any] | None) -> None:
-    """Give a new optimizer of `model` its exclusions, and its variables' values if it had been built."""
+def exclude(optimizer: Any, model: Any, exclusions: Sequence[Any]) -> None:
+    """Undo `exclusions_of`, for a new optimizer."""
     weights = model.weights
     for leaf, excluded in zip(leaves_of(optimizer), exclusions, strict=False):
         if excluded["weights"] or excluded["names"]:
             leaf.exclude_from_weight_decay([weights[i] for i in excluded["weights"]], excluded["names"])
+
+
+def places_of(optimizer: Any, model: Any) -> list[int] | None:
+    """Return the positions of the weights that it was built for, if those are the model's."""
+    places = {optimizer._var_key(weight): i for i, weight in enumerate(model.weights)}
+    found = [places.get(optimizer._var_key(weight)) for weight in optimizer._trainable_variables]
+    return found if found and None not in found else None  # type: ignore[return-value]
+
+
+def resume(optimizer: Any, model: Any, places: Sequence[int] | None, state: Sequence[Any] | None) -> None:
+    """Give a new optimizer the `state` of one that had been built. Layers may have been frozen since."""
     if state is not None and model.built:
-        optimizer.build(model.trainable_variables)
-        # Layers may have been frozen or thawed since, and then the optimizer starts afresh.
-        if arrays.shapes_match(optimizer.variables, state):
+        weights = model.weights
+        optimizer.build(model.trainable_variables if places is None else [weights[i] for i in places])
+        if places or arrays.shapes_match(optimizer.variables, state):  # else it was another model's
             arrays.assign(optimizer.variables, state, "optimizer")
+
+
+def check_covers(optimizer: Any, model: Any) -> None:
+    """Refuse one that was built before a layer was thawed, as `model.fit` does."""
+    known = set(map(optimizer._var_key, optimizer._trainable_variables))
+    if known and (new := [each for each in model.trainable_weights if optimizer._var_key(each) not in known]):
+        raise ValueError(
+            f"the optimizer has state from earlier training, but none for the weight {new[0].path!r}, "
+            "which was not trained then; give a new optimizer"
+        )
+
+
+def describe(optimizer: Any) -> Any:
+    """Return its class and its hyperparameters, for `Session.identify`."""
+    with configs.described(optimizer, {}) as (config, _):
+        return _settings(config)
+
+
+def _settings(config: Any) -> Any:
+    """An option that is off has no entry, so a release of Keras that adds one changes nothing."""
+    if isinstance(config, list | tuple):
+        return list(map(_settings, config))
+    if not isinstance(config, dict):
+        return config if isinstance(config, int | float | str) else None
+    if "class_name" in config:
+        own = config.get("config")
+        config = {"class": config["class_name"], **(own if isinstance(own, dict) else {})}
+    entries = {name: _settings(value) for name, value in config.items() if name != "name"}
+    return {name: value for name, value in entries.items() if value is not None and value is not False}
 
 
 def scale_schedules(optimizer: Any, factor: int) -> None:

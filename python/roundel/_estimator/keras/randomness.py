@@ -1,61 +1,56 @@
 """The generators that a Keras model can draw from."""
 
 import contextlib
-import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from keras.src.random.seed_generator import global_seed_generator
 
+from roundel._core import data as core
+from roundel._estimator import generators
 from roundel._estimator.keras import arrays
 from roundel._estimator.keras.backends import backend
 
 
 @contextlib.contextmanager
-def seeded_layers(seed: int) -> Iterator[None]:
-    """A layer or an initializer without a seed takes one from Python's generator, as it is made."""
-    before = random.getstate()
-    random.seed(seed)
+def seeded(seed: int) -> Iterator[None]:
+    """Seed all the generators. An engine may reuse the process, so Keras's is put back afterwards."""
+    of_keras = global_seed_generator().state
+    before = arrays.to_array(of_keras)
+    _seed(seed)
     try:
         yield
     finally:
-        random.setstate(before)
+        of_keras.assign(before)
 
 
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed all the generators. An engine may reuse the process, so they are put back afterwards."""
-    of_keras = global_seed_generator().state
-    before = np.random.get_state(), arrays.to_array(of_keras)
-    np.random.seed(seed % 2**32)
-    of_keras.assign([seed % 2**31, 0])
+def diverge(model: Any, seed: int) -> None:
+    """Give this rank numbers of its own, even in a layer that has a seed."""
+    _seed(seed)
+    for state in _seed_variables(model)[1:]:
+        own, count = arrays.to_array(state).tolist()
+        state.assign([core.derive_seed(seed, own % 2**32) % 2**31, count])
+
+
+def _seed(seed: int) -> None:
+    global_seed_generator().state.assign([seed % 2**31, 0])
     backend.seed(seed % 2**63)
-    try:
-        with seeded_layers(seed):
-            yield
-    finally:
-        np.random.set_state(before[0])
-        of_keras.assign(before[1])
+    generators.seed(seed)
 
 
 def state_of(model: Any, gpu: int | None) -> dict[str, Any]:
     """Return this rank's state, as a checkpoint keeps it."""
-    _, words, spare = random.getstate()
-    _, keys, *rest = np.random.get_state()
+    shared = generators.state().items()
     return {
-        "python": [np.array(words, np.uint32), spare],
-        "numpy": [keys, *rest],
+        **{name: [np.array(words, np.uint32), *rest] for name, (words, *rest) in shared},
         "keras": arrays.values_of(_seed_variables(model)),
         "backend": backend.random_state(gpu),
     }
 
 
 def restore(state: Mapping[str, Any], model: Any, gpu: int | None) -> None:
-    words, spare = state["python"]
-    random.setstate((3, tuple(words.tolist()), spare))
-    keys, place, has_spare, spare = state["numpy"]
-    np.random.set_state(("MT19937", keys, place, has_spare, spare))
+    generators.restore(state)
     variables = _seed_variables(model)
     if arrays.shapes_match(variables, state["keras"]):  # dropout may have been added
         arrays.assign(variables, state["keras"])

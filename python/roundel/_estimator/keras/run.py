@@ -25,18 +25,12 @@ from roundel.keras._hook import hook_of
 
 
 class Run:
-    """`saved` is the checkpoint to go on from, less the ranks' own parts unless those still apply."""
-
-    def __init__(
-        self, session: Session, learner: Learner, scratch: Scratch, saved: Mapping[str, Any], gpu: int | None
-    ) -> None:
-        self._session, self._learner, self._scratch = session, learner, scratch
-        self._saved, self._gpu = saved, gpu
+    def __init__(self, session: Session, learner: Learner, scratch: Scratch, gpu: int | None) -> None:
+        self._session, self._learner, self._scratch, self._gpu = session, learner, scratch, gpu
         self._model = model = learner.model
         learner.scale_rate(session.lr_scale)
         self._callbacks = Callbacks(learner.values, model, session, scratch)
-        if saved:
-            learner.load(saved)
+        self._saved = self._load()
         compression = learner.values.get("gradient_compression", Compression.none)
         hook = hook_of(DistributedOptimizer(model.optimizer, compression=compression))
         assert hook
@@ -61,9 +55,32 @@ class Run:
                 logs |= {f"val_{name}": value for name, value in validated.items()}
             callbacks.hooks.on_epoch_end(number, logs)
             stops = callbacks.agree_to_stop()
-            self._end_epoch(is_last=stops or epoch + 1 == session.plan.epochs)
+            self._scratch.publish()
+            summary = summarize(callbacks.logs, session.validation is not None)
+            session.end_epoch(summary, self._checkpoint, stops or epoch + 1 == session.plan.epochs)
             if stops:
                 break
+        # These may change the weights, for the result but not for a fit that goes on from the checkpoint.
+        self._model.optimizer.finalize_variable_values(self._model.trainable_weights)
+        callbacks.hooks.on_train_end(callbacks.logs or session.outcome.history[-1]["logs"])
+        if chosen := callbacks.chosen_weights():
+            self._learner.set_weights(chosen)
+        self._scratch.publish()
+
+    def _load(self) -> Mapping[str, Any]:
+        """Return the checkpoint to go on from, less the ranks' own parts unless those still apply."""
+        plan = self._session.plan
+        if (packed := plan.resume_from or plan.weights_from) is None:
+            return {}
+        with self._session.resuming():
+            position, saved = checkpoint.decode(packed)
+            if plan.resume_from is None:
+                self._learner.set_weights(saved["model"])
+                return {}
+            self._learner.load(saved)
+        if len(saved["ranks"]) != size() or position.seed != plan.start.seed:
+            del saved["ranks"]
+        return saved
 
     def _train_epoch(self, epoch: int) -> dict[str, Any]:
         session, callbacks, figures = self._session, self._callbacks, Figures(self._model, "train_step")
@@ -91,7 +108,7 @@ class Run:
             if session.checkpoint_is_due(step):
                 self._check_weights(step, epoch)
                 own = {"figures": figures.state(), "buffers": arrays.values_of(self._learner.buffers())}
-                session.save_step(step, functools.partial(_encode, self._state(own)))
+                session.save_step(step, functools.partial(self._checkpoint, own=own))
         self._check_weights(step, epoch)
         return figures.over_all_ranks()
 
@@ -135,34 +152,18 @@ class Run:
             rows = allgather_object(sum(self._session.training.rows_by_step))
             broadcast_variables(buffers, rows.index(max(rows)))
 
-    def _end_epoch(self, is_last: bool) -> None:
-        session, callbacks, model = self._session, self._callbacks, self._model
-        summary, state = summarize(callbacks.logs, session.validation is not None), self._state({})
-        try:
-            if is_last:
-                # These may change the weights, for the result but not for a fit that goes on from here.
-                model.optimizer.finalize_variable_values(model.trainable_weights)
-                callbacks.hooks.on_train_end(callbacks.logs)
-                if state is not None:
-                    result = callbacks.chosen_weights() or arrays.values_of(model.weights)
-                    if not all(map(np.array_equal, result, state["model"])):
-                        state["result"] = result
-            self._scratch.publish()
-        finally:
-            session.end_epoch(summary, functools.partial(_encode, state), is_last)
-
-    def _state(self, own: dict[str, Any]) -> dict[str, Any] | None:
-        """Return the contents of a checkpoint, on rank 0. Collective."""
-        by_rank = allgather_object(own | {"random": randomness.state_of(self._model, self._gpu)})
+    def _checkpoint(self, position: Position, own: Mapping[str, Any] | None = None) -> bytes | None:
+        by_rank = allgather_object({**(own or {}), "random": randomness.state_of(self._model, self._gpu)})
         if rank() != 0:
             return None
-        return self._learner.state() | {"callbacks": self._callbacks.state(), "ranks": by_rank}
+        state = self._learner.state() | {"callbacks": self._callbacks.state(), "ranks": by_rank}
+        return checkpoint.encode(state, position)
 
     def _resume(self, again: bool) -> None:
         """Called once the callbacks have begun, which resets them. `again` undoes what they did in that."""
         if again:
             self._learner.load(self._saved)
-        self._callbacks.load(self._saved["callbacks"])
+        self._callbacks.load(self._saved["callbacks"], self._session.plan.keeps_best)
         if "ranks" in self._saved:
             randomness.restore(self._saved["ranks"][rank()]["random"], self._model, self._gpu)
 
@@ -185,7 +186,3 @@ class Run:
             raise FloatingPointError(
                 f"the weight {path!r} is not finite after step {step} of epoch {epoch + 1}"
             )
-
-
-def _encode(state: Mapping[str, Any] | None, position: Position) -> bytes | None:
-    return None if state is None else checkpoint.encode(state, position)

@@ -3,26 +3,23 @@
 The model is an ordinary `.keras` file. What is pickled is the user's code, and calls of Keras's public API.
 """
 
-import contextlib
 import dataclasses
 import io
-import pickle
 import tempfile
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from types import FunctionType
 from typing import Any
 
 import keras
 import numpy as np
 
 from roundel import _pickling
-from roundel._estimator.keras import arrays, configs, optimizers
+from roundel._estimator.keras import arrays, configs, optimizers, patches, reductions
 from roundel._runtime.compression import BY_PUBLIC_NAME
 
 _CODE, _MODEL = "code.pkl", "model.keras"
-_COMPILED = "compiled"
+_COMPILED, _PATCHES = "compiled", "patches"
 
 
 @dataclasses.dataclass
@@ -30,19 +27,18 @@ class Opened:
     """New objects, with the model not yet compiled."""
 
     values: dict[str, Any]  # by parameter
-    compiled: dict[str, Any] | None  # the arguments that the model had been compiled with
+    compiled: dict[str, Any] | None  # the arguments that had reached Keras's own `compile`
 
 
 @dataclasses.dataclass(frozen=True)
 class Frozen:
     files: Mapping[str, bytes]
-    # For a copy within this process. Unpickling a class of the main program would rebind its methods.
-    shared_code: list[Any] | None = None
 
-    def open(self) -> Opened:
-        known: dict[str, Any] = {"named": BY_PUBLIC_NAME, "code": self.shared_code}
+    def open(self, model: Any = None) -> Opened:
+        """`model` is one that has been loaded from these files already."""
+        known: dict[str, Any] = {"named": BY_PUBLIC_NAME}
 
-        class Reader(pickle.Unpickler):
+        class Reader(_pickling.Unpickler):
             def persistent_load(self, pid: Any) -> Any:
                 return known[pid[0]][pid[1]]
 
@@ -50,100 +46,73 @@ class Frozen:
         details = reader.load()
         if details is None:
             return Opened(reader.load(), None)
-        model = _load_model(self.files[_MODEL], details)
-        known |= {"layer": model._flatten_layers(), "weight": model.weights, "model": [model]}
+        model = _load_model(self.files[_MODEL], details) if model is None else model
+        known |= reductions.parts_of(model)
         values = reader.load()
+        patches.apply(values.pop(_PATCHES, []))
         compiled = values.pop(_COMPILED)
         for name, optimizer in _optimizers_in(values, compiled).items():
             file = self.files.get(f"{name}.npz")
             state = None if file is None else list(np.load(io.BytesIO(file)).values())
-            optimizers.resume(optimizer, model, details["no_weight_decay"][name], state)
+            optimizers.exclude(optimizer, model, details["no_weight_decay"][name])
+            optimizers.resume(optimizer, model, details.get("optimized", {}).get(name), state)
         return Opened(values | {"model": model}, compiled)
 
 
 class Freezer:
-    """Takes the weights once, for any number of uses."""
+    """Takes the weights once, and loads them again to see what Keras's file has lost."""
 
     def __init__(self, values: Mapping[str, Any], compiled: bool = True) -> None:
+        self.copy: Any = None  # of the model, for `Frozen.open`
         self._values = dict(values)
         self._files: dict[str, bytes] = {}
         self._details: dict[str, Any] | None = None
-        self._keys: dict[int, tuple[str, Any]] = {}
+        self._keys: dict[int, reductions.Key] = {}
         if isinstance(model := values.get("model"), keras.Model):
             self._values[_COMPILED] = compile_arguments(model) if compiled else None
             self._take(self._values.pop("model"), values.get("custom_objects") or {})
-            self._keys |= {id(weight): ("weight", i) for i, weight in enumerate(model.weights)}
-            self._keys |= {id(layer): ("layer", i) for i, layer in enumerate(model._flatten_layers())}
-            self._keys[id(model)] = ("model", 0)
+            self._keys = reductions.keys_of(model)
 
     def _take(self, model: Any, custom_objects: Mapping[str, Any]) -> None:
         self._files[_MODEL], custom_objects = _save_model(model, custom_objects)
         used = _optimizers_in(self._values, self._values[_COMPILED])
         self._details = {
             "custom_objects": custom_objects,
-            "trainable_layers": [bool(layer.trainable) for layer in model._flatten_layers()],
-            "trainable_weights": [bool(weight.trainable) for weight in model.weights],
             "no_weight_decay": {name: optimizers.exclusions_of(each, model) for name, each in used.items()},
+            "optimized": {name: optimizers.places_of(each, model) for name, each in used.items()},
+            **patches.describe(model),
         }
+        self.copy = _load_model(self._files[_MODEL], self._details)
+        self._values[_PATCHES] = patches.find(model, self.copy)
         for name, optimizer in used.items():
             if optimizer.built:
                 np.savez(file := io.BytesIO(), *arrays.values_of(optimizer.variables))
                 self._files[f"{name}.npz"] = file.getvalue()
 
-    def freeze(self, for_this_process: bool = False) -> Frozen:
-        shared: list[Any] | None = [] if for_this_process else None
+    def freeze(self) -> Frozen:
         try:
-            return Frozen(self._files | {_CODE: self._pickle(self._details, self._values, shared)}, shared)
+            return Frozen(self._files | {_CODE: self._pickle(self._details, self._values)})
         except Exception:
             for name, value in {"model": self._details, **self._values}.items():
                 try:
-                    self._pickle(None, value, None)
+                    self._pickle(None, value)
                 except Exception as error:
-                    culprit = "what the model was compiled with" if name == _COMPILED else name
+                    culprit = {_COMPILED: "what the model was compiled with", _PATCHES: "model"}.get(
+                        name, name
+                    )
                     raise ValueError(f"{culprit} cannot be pickled: {error}") from error
             raise
 
-    def _pickle(self, details: Any, values: Any, shared: list[Any] | None) -> bytes:
+    def _pickle(self, details: Any, values: Any) -> bytes:
         """Two pickles: what rebuilds the model, and then the rest, which may refer to that model."""
-        keys: dict[int, tuple[str, Any]] = {
+        keys: dict[int, reductions.Key] = {
             id(value): ("named", name) for name, value in BY_PUBLIC_NAME.items()
         }
-
-        class Writer(_Pickler):
-            def persistent_id(self, obj: Any) -> tuple[str, Any] | None:
-                if shared is not None and isinstance(obj, type | FunctionType):
-                    shared.append(obj)
-                    return "code", len(shared) - 1
-                return keys.get(id(obj))
-
-        writer = Writer(file := io.BytesIO())
+        writer = reductions.Pickler(file := io.BytesIO(), lambda obj: keys.get(id(obj)))
         writer.dump(details)
         keys |= self._keys
         writer.dump(values)
         return file.getvalue()
-
-
-class _Pickler(_pickling.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        is_stateful = isinstance(obj, keras.optimizers.Optimizer | keras.metrics.Metric)
-        if is_stateful or (isinstance(obj, keras.losses.Loss) and configs.is_keras_own(type(obj))):
-            with configs.described(obj, {}) as (config, custom_objects):
-                # The user's class may have settings that its get_config does not mention.
-                settings = None if configs.is_keras_own(type(obj)) else _plain_attributes(obj)
-                return keras.saving.deserialize_keras_object, (config, custom_objects), settings
-        if isinstance(obj, keras.losses.Loss):
-            return object.__new__, (type(obj),), vars(obj)
-        if isinstance(obj, keras.callbacks.Callback) and getattr(obj, "_model", None) is not None:
-            return object.__new__, (type(obj),), vars(obj) | {"_model": None}  # from an earlier model.fit
-        return super().reducer_override(obj)
-
-
-def _plain_attributes(obj: Any) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in vars(obj).items()
-        if type(value) in (bool, int, float, str) and not name.startswith("_") and name != "built"
-    }
 
 
 def compile_arguments(model: Any) -> dict[str, Any] | None:
@@ -182,12 +151,7 @@ def _load_model(file: bytes, details: Mapping[str, Any]) -> Any:
                 "model cannot be rebuilt from what Keras saves of it; its own classes may need get_config "
                 f"or build, or belong in custom_objects. The cause: {error}"
             ) from error
-    # A subclassed model makes its layers anew, so those that were frozen afterwards would not be.
-    for parts, flags in ((model._flatten_layers(), "trainable_layers"), (model.weights, "trainable_weights")):
-        if len(parts) == len(details[flags]):
-            for part, flag in zip(parts, details[flags], strict=True):
-                if part.trainable != flag:
-                    part.trainable = flag
+    patches.prepare(model, details)
     return model
 
 
@@ -198,6 +162,5 @@ def freeze(values: Mapping[str, Any]) -> dict[str, bytes]:
 def thaw(files: Mapping[str, bytes]) -> dict[str, Any]:
     opened = Frozen(files).open()
     if opened.compiled is not None:
-        with contextlib.suppress(TypeError):  # the model's own compile takes other arguments
-            opened.values["model"].compile(**opened.compiled)
+        keras.Model.compile(opened.values["model"], **opened.compiled)
     return opened.values

@@ -1,6 +1,7 @@
 """A Keras model with all that trains it, as the shared fit procedure sees it."""
 
 import dataclasses
+import pickle
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from roundel._engine.failure import InputError
 from roundel._estimator.devices import choose_gpu
 from roundel._estimator.guards import check_batch_norm_rows
-from roundel._estimator.keras import arrays, checkpoint, randomness
+from roundel._estimator.keras import callbacks, checkpoint, optimizers, randomness, saving
 from roundel._estimator.keras.backend_choice import Choice
 from roundel._estimator.keras.backends import backend
 from roundel._estimator.keras.learner import Learner
@@ -20,7 +21,7 @@ from roundel._estimator.position import Position
 from roundel._estimator.procedure import Session
 from roundel._estimator.scratch import Scratch, scratch_folder
 from roundel._runtime.objects import allgather_object
-from roundel._runtime.session import rank, size
+from roundel._runtime.session import rank
 from roundel.keras import broadcast_variables
 
 
@@ -31,43 +32,21 @@ class KerasTrainer:
     choice: Choice
     frozen: Frozen
     batch_norms: Mapping[str, bool]  # by name, whether one row may give the layer enough values
-    learner: Learner | None = None  # the driver's own copy
-    saved: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    saved_seed: int | None = None
 
-    def copy(self) -> "KerasTrainer":
-        return dataclasses.replace(self)
-
-    def restore(self, packed: bytes) -> Position:
-        position, self.saved = checkpoint.decode(packed)
-        self.saved_seed = position.seed
-        if self.learner is not None:
-            self.learner.load(self.saved)
-        return position
-
-    def result(self) -> Learner:
-        """Return the driver's copy, with the weights that the fit gives."""
-        assert self.learner is not None
-        if "result" in self.saved:
-            arrays.assign(self.learner.model.weights, self.saved["result"])
-        return self.learner
+    def position_of(self, packed: bytes) -> Position:
+        return checkpoint.decode(packed)[0]
 
     def check(self, session: Session) -> None:
         for name, is_spatial in self.batch_norms.items():
             check_batch_norm_rows(name, is_spatial, session.training.rows_by_step, session.plan.batch_size)
 
-    def train(self, session: Session) -> None:
-        plan, start = session.plan, session.plan.start
+    def train(self, session: Session) -> bytes | None:
+        plan = session.plan
         gpu = choose_gpu(plan.use_gpu, 0 if plan.use_gpu is False else backend.gpus())
-        # The user's seed is the same on every rank, as in Horovod. A drawn one need not be.
-        seed = start.seed + start.epochs * size() + (0 if plan.seed_was_given else rank())
-        saved = dict(self.saved)
-        if saved and (len(saved["ranks"]) != size() or self.saved_seed != start.seed):
-            del saved["ranks"]
         with (
             backend.on(gpu),
             self.choice.applied(),
-            randomness.seeded(seed),
+            randomness.seeded(plan.start.seed),
             scratch_folder() as folder,
         ):
             learner = Learner(self.frozen.open(), plan)
@@ -78,10 +57,26 @@ class KerasTrainer:
                 raise InputError(str(error)) from error
             if len(learner.model.weights) != given:
                 broadcast_variables(learner.model.weights, 0)
-            Run(session, learner, Scratch(folder, session), saved, gpu).train()
+            session.identify(**learner.describe(), scheduler=callbacks.describe(learner.values["callbacks"]))
+            if session.own_seed != plan.start.seed:
+                randomness.diverge(learner.model, session.own_seed)
+            jit_compile = learner.model.jit_compile
+            Run(session, learner, Scratch(folder, session), gpu).train()
+            learner.model.jit_compile = jit_compile
+            if rank() != 0:
+                return None
+            optimizers.rescale(learner.model.optimizer, learner.lr_scale, 1)
+            values = {name: learner.values[name] for name in ("model", "custom_objects")}
+            return pickle.dumps((saving.freeze(values), learner.shapes))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.choice.reduction(KerasTrainer, self.choice, self.frozen, self.batch_norms)
+
+
+def open_result(result: bytes) -> tuple[Any, list[list[int]]]:
+    """Return the model that rank 0 ended with, and the shapes of its features."""
+    files, shapes = pickle.loads(result)
+    return saving.thaw(files)["model"], shapes
 
 
 def batch_norms_in(model: Any) -> dict[str, bool]:

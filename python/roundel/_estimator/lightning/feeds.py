@@ -110,7 +110,7 @@ def feed_from(loader: Any, on_fetch: Callable[[Feed], None]) -> Feed:
 
 @contextlib.contextmanager
 def unpadded(loader: Any) -> Iterator[None]:
-    """Keep a `DistributedSampler` from repeating rows to give all ranks as many. A feed does not need that."""
+    """Keep a `DistributedSampler` from repeating rows to even out the ranks, which a feed does not need."""
     holders = (loader, getattr(loader, "batch_sampler", None))
     with contextlib.ExitStack() as stack:
         for sampler in (getattr(holder, "sampler", None) for holder in holders):

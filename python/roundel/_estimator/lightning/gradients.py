@@ -7,24 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundel._estimator.torch.averaging import hooks_deferred
+from roundel._estimator.torch.averaging import averager, hooks_deferred
 from roundel._estimator.torch.reductions import hooks_of
-from roundel._runtime.calls import Call, Kind
 from roundel._runtime.compression import Compressor
-from roundel._runtime.ops import Average
-from roundel._runtime.process_sets import global_process_set
 from roundel.torch import broadcast_parameters
 from roundel.torch._compiling import uncompiled
-from roundel.torch._reducer import Reducer
 
 
 class Gradients:
     def __init__(self, strategy: Any, compression: Compressor) -> None:
-        call = Call(Kind.ALLREDUCE, (), "lightning.gradients", global_process_set, in_place=True, op=Average)
         self.weight = 1.0  # of this rank's batch
         self.accumulating = False
         self._strategy = strategy
-        self._reducer = Reducer(call, compression, sparse_as_dense=False)
+        self._reducer = averager(compression)
         self._alike: dict[int, Tensor] = {}  # the parameters that have the same values on all ranks
         self._hooked: list[Tensor] = []  # on several ranks, the parameters that have hooks of the user's
         self._reduced = False  # whether they are ready for an optimizer
@@ -44,7 +39,7 @@ class Gradients:
             stack.callback(setattr, self, "_in_backward", False)
             self._in_backward = True
             if hooked := [each for each in self._hooked if each.requires_grad]:
-                stack.enter_context(hooks_deferred(hooked, lambda some: self._reducer.reduce(list(some))))
+                stack.enter_context(hooks_deferred(hooked, self._reducer))
             for each in losses if weight != 1 else ():
                 stack.enter_context(each.register_hook(lambda grad: grad * weight))
             run()

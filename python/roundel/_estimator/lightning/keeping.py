@@ -80,12 +80,14 @@ class Keeper:
             elif (key := each.state_key) in objects.get("callbacks", ()):
                 saved["callbacks"][key] = checkpoint.revive(key, objects["callbacks"][key], each.state_dict())
         is_overridden = find(package, "utilities.model_helpers.is_overridden")
-        if any(is_overridden("on_load_checkpoint", x) for x in (trainer.lightning_module, *trainer.callbacks)):
+        if any(
+            is_overridden("on_load_checkpoint", x) for x in (trainer.lightning_module, *trainer.callbacks)
+        ):
             saved |= {key: checkpoint.revive(key, each) for key, each in objects.get("entries", {}).items()}
         return saved
 
     def defers(self, weights: Mapping[str, Any]) -> bool:
-        """Return whether these wait for `set_up`: the optimizers must be made for the model as it was given."""
+        """Return whether these wait for `set_up`: the optimizers are made for the model as it was given."""
         if _shapes(weights) != _shapes(self._model.state_dict()):
             self._deferred = weights
         return self._deferred is not None
@@ -136,7 +138,9 @@ class Keeper:
 
     def load_optimizers(self, trainer: Any, saved: Mapping[str, Any]) -> None:
         # A hook may have emptied the states, or a callback the schedulers, on purpose.
-        for i, (optimizer, own) in enumerate(zip(trainer.optimizers, saved["optimizer_states"], strict=False)):
+        for i, (optimizer, own) in enumerate(
+            zip(trainer.optimizers, saved["optimizer_states"], strict=False)
+        ):
             others = {key: saved[key][i] for key in ("optimizer_attributes",) if key in saved}
             optimizers.load_optimizer(optimizer, {"optimizer": own, **others})
         for scheduler, own in zip(_schedulers(trainer), self.resumed["lr_schedulers"], strict=False):
@@ -182,7 +186,9 @@ class Keeper:
 
 
 def _shapes(weights: Mapping[str, Any]) -> dict[str, Any]:
-    known = (name for name, each in weights.items() if torch.is_tensor(each) and not nn.parameter.is_lazy(each))
+    known = (
+        name for name, each in weights.items() if torch.is_tensor(each) and not nn.parameter.is_lazy(each)
+    )
     return {name: weights[name].shape for name in known}
 
 

@@ -94,7 +94,7 @@ class GlobalResults(Mixin):
                 like = result.value if result.is_tensor else torch.empty(0)
                 value = like.new_tensor(_combine(result.meta, its_parts))
                 setattr(result, "_forward_cache" if on_step else "_computed", value)
-        return passengers
+        return list(passengers)
 
     def _take_step_parts(self) -> dict[str, _Part]:
         parts, self._steps = self._steps, {}

@@ -26,11 +26,14 @@ class Counter:
     def __iter__(self) -> Iterator[tuple[Any, int]]:
         loader = self._loader
         if hasattr(loader, "batches_with_rows"):
-            return iter(loader.batches_with_rows())
+            return loader.batches_with_rows()  # type: ignore[no-any-return]
         if isinstance(loader, Loader):
             by_step = loader.rows_by_step()[0].tolist()[loader.state_dict()["step"] :]
             return ((batch, rows_in(batch, rows)) for batch, rows in zip(loader, by_step, strict=False))
-        if getattr(type(loader), "__iter__", None) is DataLoader.__iter__ and loader.batch_sampler is not None:
+        if (
+            getattr(type(loader), "__iter__", None) is DataLoader.__iter__
+            and loader.batch_sampler is not None
+        ):
             loader = copy.copy(loader)
             loader.collate_fn, loader._iterator = _Collate(loader.collate_fn), self._workers
             batches, self._workers = iter(loader), loader._iterator
@@ -53,7 +56,9 @@ class _Part(NamedTuple):
     """An array or a list in a batch."""
 
     length: int
-    others: tuple[int, ...]  # where else the rows may be: in its second dimension, or in the list that it is in
+    others: tuple[
+        int, ...
+    ]  # where else the rows may be: in its second dimension, or in the list that it is in
 
 
 def rows_in(batch: Any, samples: int | None = None) -> int:

@@ -1,7 +1,7 @@
 """Averaging an optimizer's gradients over the ranks, while the user's own optimizer takes the steps."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,45 +9,40 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from roundel._estimator.torch import optimizers, reductions
+from roundel._runtime.calls import Call, Kind
 from roundel._runtime.compression import Compressor
-from roundel.torch import DistributedOptimizer
+from roundel._runtime.ops import Average
+from roundel._runtime.process_sets import global_process_set
+from roundel.torch._gradients import Gradients
+from roundel.torch._reducer import Reducer
+
+
+def averager(compression: Compressor) -> Reducer:
+    call = Call(Kind.ALLREDUCE, (), "the fit's gradients", global_process_set, in_place=True, op=Average)
+    return Reducer(call, compression, sparse_as_dense=False)
 
 
 class Averaging:
     """For a job of several ranks."""
 
     def __init__(self, optimizer: Optimizer, compression: Compressor, passes: int) -> None:
-        self._optimizer, self._compression = optimizer, compression
+        self._optimizer = optimizer
         self.hooked = hooked_weights(optimizer)
-        self._plain = self._make(self._plain_weights(), passes)
-        self._stand_ins = [weight.detach().requires_grad_() for weight in self.hooked]
-        self._early = self._make(self._stand_ins, 1) if self.hooked else None
+        self._gradients = Gradients(averager(compression), {}, None, passes, is_strict=False)
+        self._gradients.follow(self._plain_groups())
 
     def before_step(self) -> None:
         """Average the gradients of the optimizer's weights as they now are. Collective."""
-        groups = [{"params": self._plain_weights()}] if self.hooked else self._optimizer.param_groups
-        self._plain.param_groups = groups
-        self._plain.synchronize()
+        self._gradients.reduce(self._plain_groups())
 
     def hooks_deferred(self) -> contextlib.AbstractContextManager[None]:
         """Run one backward pass, or none, within this context. Collective."""
-        return hooks_deferred(self.hooked, self._average_early)
+        return hooks_deferred(self.hooked, self._gradients.reducer)
 
-    def _average_early(self, weights: Sequence[Tensor]) -> None:
-        for weight, stand_in in zip(weights, self._stand_ins, strict=True):
-            stand_in.grad = weight.grad
-        assert self._early is not None
-        self._early.synchronize()
-        for weight, stand_in in zip(weights, self._stand_ins, strict=True):
-            weight.grad = stand_in.grad
-
-    def _plain_weights(self) -> list[Tensor]:
-        hooked = set(self.hooked)
-        return [weight for weight in optimizers.weights_of(self._optimizer) if weight not in hooked]
-
-    def _make(self, weights: Sequence[Tensor], passes: int) -> Any:
-        idle = torch.optim.SGD([{"params": list(weights)}], lr=0)
-        return DistributedOptimizer(idle, None, self._compression, passes)
+    def _plain_groups(self) -> list[dict[str, Any]]:
+        if not (hooked := set(self.hooked)):
+            return self._optimizer.param_groups
+        return [{"params": [each for each in optimizers.weights_of(self._optimizer) if each not in hooked]}]
 
 
 def hooked_weights(optimizer: Optimizer) -> list[Tensor]:
@@ -56,8 +51,8 @@ def hooked_weights(optimizer: Optimizer) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def hooks_deferred(hooked: Sequence[Tensor], average: Callable[[Sequence[Tensor]], None]) -> Iterator[None]:
-    """Have `average` reduce the gradients of one backward pass, and only then run these weights' hooks.
+def hooks_deferred(hooked: Sequence[Tensor], reducer: Reducer) -> Iterator[None]:
+    """Reduce the gradients of one backward pass, and only then run these weights' hooks.
 
     A hook, such as one that clips, must see the gradient of the whole batch and not of one rank's rows.
     """
@@ -73,7 +68,7 @@ def hooks_deferred(hooked: Sequence[Tensor], average: Callable[[Sequence[Tensor]
     for weight in hooked:
         weight.grad = None
     yield
-    average(hooked)
+    reducer.reduce(hooked)
     for hooks, entries in zip(dicts, held, strict=True):
         hooks.update(entries)
     for weight, before in zip(hooked, earlier, strict=True):

@@ -63,7 +63,7 @@ def reshape(model: nn.Module, changes: Mapping[str, Any], weights: Mapping[str, 
     own = model.state_dict(keep_vars=True)
     for name, saved in weights.items():
         path, _, last = name.rpartition(".")
-        if not isinstance(saved, Tensor) or nn.parameter.is_lazy(own.get(name)):
+        if not isinstance(saved, Tensor) or nn.parameter.is_lazy(own.get(name, saved)):
             continue
         if name in own:
             if own[name].shape != saved.shape or own[name].dtype != saved.dtype:

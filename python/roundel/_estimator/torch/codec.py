@@ -45,7 +45,11 @@ class Codec:
                 return _KEPT
             plain = state.plain(value, where)
             # A state dict's own loader moves its tensors.
-            return plain if value.is_cpu or strict or not self._weights else {_KIND: "on the device", "value": plain}
+            return (
+                plain
+                if value.is_cpu or strict or not self._weights
+                else {_KIND: "on the device", "value": plain}
+            )
         if isinstance(value, Mapping):
             items = {self._key(k, where): self.dump(v, f"{where}[{k!r}]", strict) for k, v in value.items()}
             return collections.Counter(items) if isinstance(value, collections.Counter) else items
@@ -81,7 +85,7 @@ class Codec:
         return (_KIND, self._places[key]) if is_weight else state.plain(key, where)
 
     def load(self, saved: Any, live: Any) -> Any:
-        """Return what `saved` stands for. Lists and dicts are filled in place, since others may share them."""
+        """Return what `saved` stands for. Lists and dicts are filled in place, as others may share them."""
         if isinstance(saved, dict) and _KIND in saved:
             return self._load_kind(saved, live)
         if isinstance(saved, dict):

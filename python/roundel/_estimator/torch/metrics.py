@@ -47,7 +47,7 @@ class Tally(nn.Module):
         is_plain = all(feed.startswith("torchmetrics.") and "transformations" not in feed for feed in feeds)
         self._is_multiclass = tasks == {True}
         self.as_given = copy.deepcopy(metric)
-        self.as_logits = copy.deepcopy(metric) if is_plain and len(tasks) == 1 else None
+        self.as_logits: Any = copy.deepcopy(metric) if is_plain and len(tasks) == 1 else None
         self.saw_logits = False
         self.reset()
 
@@ -113,14 +113,14 @@ def held_by(*holders: Any) -> nn.ModuleList:
     return nn.ModuleList(pickling.reachable(holders, package.Metric) if package else ())
 
 
-def count_given_state_once(held: nn.ModuleList) -> None:
+def count_given_state_once(held: Any) -> None:
     """What a metric had seen before the fit has come to every rank."""
     for metric in held if rank() else ():
         metric.reset()
 
 
 @contextlib.contextmanager
-def merged(held: nn.ModuleList) -> Iterator[None]:
+def merged(held: Any) -> Iterator[None]:
     """Within this context, each metric holds what all ranks have given it. Collective."""
     with contextlib.ExitStack() as stack:
         for metric in held if size() > 1 else ():
@@ -134,7 +134,7 @@ def merged(held: nn.ModuleList) -> Iterator[None]:
         yield
 
 
-def load_held(held: nn.ModuleList, by_rank: Sequence[Sequence[dict[str, Any]]]) -> None:
+def load_held(held: Any, by_rank: Sequence[Sequence[dict[str, Any]]]) -> None:
     """Share out the states that a checkpoint's ranks had among this fit's ranks."""
     for metric in held:
         metric.reset()

@@ -53,7 +53,8 @@ def twins(optimizer: Optimizer, model: nn.Module, *users: Any) -> dict[Tensor, T
         return {}
     if len(strangers) < len(held) or [w.shape for w in held] != [w.shape for w in own]:
         raise ValueError(
-            "optimizer holds parameters that are not the model's or the loss's; build it on model.parameters()"
+            "optimizer holds parameters that are not the model's or the loss's; "
+            "build it on model.parameters()"
         )
     return dict(zip(held, own, strict=True))
 

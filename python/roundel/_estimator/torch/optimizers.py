@@ -95,9 +95,11 @@ def _entries(values: Mapping[Any, Any], outer: tuple[Any, ...]) -> dict[str, Any
     """An option that is off has no entry, so a release of torch that adds one changes nothing."""
     entries = {}
     for key, value in values.items():
-        if isinstance(key, str | int | np.integer) and key not in _NOT_HYPERPARAMETERS:
-            if key in _PRIVATE_HYPERPARAMETERS or not str(key).startswith("_"):
-                entries[str(key)] = _setting(value, outer)
+        if not isinstance(key, str | int | np.integer):
+            continue
+        is_public = key in _PRIVATE_HYPERPARAMETERS or not str(key).startswith("_")
+        if key not in _NOT_HYPERPARAMETERS and is_public:
+            entries[str(key)] = _setting(value, outer)
     return {key: value for key, value in entries.items() if value is not None and value is not False}
 
 

@@ -18,7 +18,7 @@ from typing import IO, Any
 
 import torch
 from torch import Tensor, nn
-from torch.jit import ScriptFunction, ScriptModule  # type: ignore[attr-defined]
+from torch.jit import ScriptFunction, ScriptModule
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
@@ -172,7 +172,8 @@ def _set_attributes(obj: Any, attributes: Mapping[str, Any]) -> None:
 
 def _reduce_script(script: Any) -> Reduction:
     """The weights go beside the script, since other objects may hold them too."""
-    saved, weights = _saved(script), {}
+    saved = _saved(script)
+    weights: dict[str, Tensor] = {}
     if isinstance(script, ScriptModule):
         weights |= script.named_parameters(remove_duplicate=False)
         weights |= script.named_buffers(remove_duplicate=False)

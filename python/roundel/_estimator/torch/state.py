@@ -80,7 +80,7 @@ def _plain_tensor(tensor: torch.Tensor, dtypes: Dtypes | None) -> torch.Tensor:
         tensor = tensor.detach().cpu()
     if dtypes is None:
         return tensor
-    if tensor.layout is torch.strided and not tensor.is_quantized:
-        if dtypes.setdefault(memory_key(tensor.untyped_storage()), tensor.dtype) == tensor.dtype:
-            return tensor
+    is_dense = tensor.layout is torch.strided and not tensor.is_quantized
+    if is_dense and dtypes.setdefault(memory_key(tensor.untyped_storage()), tensor.dtype) == tensor.dtype:
+        return tensor
     return tensor.clone()

@@ -292,7 +292,9 @@ class _Fit:
     def _check_weights(self, finite: set[str], step: int) -> None:
         if spoilt := modules.spoilt_parameter(self._model, finite):
             epoch = len(self._session.outcome.history) + 1
-            raise FloatingPointError(f"the parameter {spoilt!r} is not finite after step {step} of epoch {epoch}")
+            raise FloatingPointError(
+                f"the parameter {spoilt!r} is not finite after step {step} of epoch {epoch}"
+            )
 
     def _checkpoint(self, position: Position, mid_epoch: Mapping[str, Any] | None = None) -> bytes | None:
         return self._keeper.encode(position, self._monitor.best, mid_epoch)
