@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from roundel._estimator.params import Parameterized, parameters_of
 from roundel._estimator.store import PathLike, Store
 
-FORMAT = 1
+FORMAT = 2
 _INDEX = "parameters.json"
 
 T = TypeVar("T", bound="Saveable")

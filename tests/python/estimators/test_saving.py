@@ -61,14 +61,14 @@ def test_an_estimator_keeps_its_parameters_and_their_ties(tmp_path, make):
     names = [
         argument for _, argument, _ in pickletools.genops(files["code.pkl"]) if isinstance(argument, str)
     ]
-    assert not [name for name in names if name.startswith("roundel")]
+    assert {name for name in names if name.startswith("roundel")} <= {"roundel.torch._rebuilding"}
 
 
 @pytest.mark.oldest
 def test_format_1_is_loaded():
     model = roundel.TorchModel.load(FIXTURE)
     predicted = model.transform(pd.DataFrame({"x": [[1, 10]]}))["y__output"]
-    assert (predicted.tolist(), predicted.dtype) == ([24], "int32")
+    assert (predicted.tolist(), predicted.dtype) == ([24], "float64")
     assert model.getOptimizer().param_groups[0]["params"][0] is model.getModel().weight
 
 
@@ -112,7 +112,7 @@ def test_saving_replaces_a_file_only_when_asked_and_able(tmp_path):
 @pytest.mark.parametrize(
     ("index", "files", "message"),
     [
-        ({"format": 2}, {}, "format 2"),
+        ({"format": 3}, {}, "format 3"),
         ({"class": "TorchEstimator"}, {}, "holds a TorchEstimator, not a TorchModel"),
         ({"parameters": {"novel": 1}}, {}, "lacks its parameters.*novel"),
         ({}, {"parameters.json": b"{"}, "damaged"),

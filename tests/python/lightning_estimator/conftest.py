@@ -1,5 +1,7 @@
 import pytest
 
+from support import forked_workers
+
 
 @pytest.fixture
 def diary(tmp_path):
@@ -10,7 +12,5 @@ def diary(tmp_path):
 
 @pytest.fixture
 def forked(monkeypatch):
-    """Let `fit` fork its workers. A failure then shows as it does in `run_ranks`."""
-    from support.lit import run_job
-
-    monkeypatch.setattr("roundel._estimator.estimator.run_job", run_job)
+    """Let `fit` fork its workers from a process that has imported Lightning."""
+    forked_workers.use(monkeypatch, forked_workers.LIGHTNING)

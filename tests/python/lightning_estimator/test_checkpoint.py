@@ -14,6 +14,7 @@ from lightning.pytorch.loggers import CSVLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
+from roundel import WorkerError
 from roundel.spark.common.store import LocalStore
 from support.estimators import RATE, assert_same_weights, make_rows
 from support.lit import Line, fit
@@ -91,14 +92,14 @@ class Wider(Line):
 
 def newer(path):
     saved = torch.load(path)
-    torch.save(saved | {"roundel": json.dumps(json.loads(saved["roundel"]) | {"format": 2})}, path)
+    torch.save(saved | {"roundel": json.dumps(json.loads(saved["roundel"]) | {"format": 3})}, path)
 
 
 @pytest.mark.parametrize(
     ("spoil", "model", "cause"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:500]), Line, "damaged"),
-        (newer, Line, "format 2"),
+        (newer, Line, "format 3"),
         (
             lambda path: shutil.copy(FIXTURE.with_name("torch-checkpoint-1.pt"), path),
             Line,
@@ -157,12 +158,18 @@ def test_logs_reach_the_run(run, file, tmp_path):
     fit(make_rows(20), validation=0.2, epochs=2, log_every_n_steps=1, **run)
     logs = EventAccumulator(str(file.parent / "logs")).Reload()
     assert [len(logs.Scalars(name)) for name in ("train_loss_step", "val_loss")] == [4, 2]
-    fit(make_rows(20), logger=CSVLogger(tmp_path / "elsewhere", "mine"), profiler="simple", **run)
+    fit(
+        make_rows(20),
+        validation=0.2,
+        logger=CSVLogger(tmp_path / "elsewhere", "mine"),
+        profiler="simple",
+        **run,
+    )
     assert "train_loss_epoch" in (file.parent / "logs" / "mine" / "version_2" / "metrics.csv").read_text()
     assert not (tmp_path / "elsewhere").exists()
 
 
-def test_odd_state_is_left_out_and_the_rest_resumes(run, file, diary):
+def test_the_state_of_callbacks_resumes_whatever_it_holds(run, file, diary):
     class Counting(L.Callback):
         count = 0
 
@@ -180,10 +187,13 @@ def test_odd_state_is_left_out_and_the_rest_resumes(run, file, diary):
         def state_dict(self):
             return {"path": Path("odd")}
 
+        def load_state_dict(self, state):
+            diary.write(state["path"].name)
+
     for _ in range(2):
         fit(make_rows(8), callbacks=[Counting(), Odd()], logger=False, **run)
-    assert diary.by_rank() == [[1, 2]] * 2
-    assert [key.rpartition(".")[2] for key in torch.load(file)["callbacks"]] == ["Counting"]
+    assert diary.by_rank() == [[1, "odd", 2]] * 2
+    assert torch.load(file, weights_only=True)
 
 
 @pytest.mark.parametrize(("wary", "step"), [(True, 1), (False, 2)])
@@ -196,6 +206,6 @@ def test_weights_that_are_not_finite_never_replace_a_checkpoint(run, file, wary,
         def on_train_batch_end(self, *_):
             self.spare.data.fill_(torch.inf if self.current_epoch else 0)
 
-    with pytest.raises(pytest.fail.Exception, match=f"'spare' is not finite after step {step} of epoch 2"):
+    with pytest.raises(WorkerError, match=f"'spare' is not finite after step {step} of epoch 2"):
         fit(make_rows(16), Spoiling(), epochs=2, terminate_on_nan=wary, **run)
     assert torch.load(file)["state_dict"]["spare"] == 0

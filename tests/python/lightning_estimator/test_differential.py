@@ -44,7 +44,10 @@ def by_lightning(name, workers):
     batches = same_batches.batches(workers)
     kinds = [type(each).__name__ for each in arguments.get("callbacks", ())]
     defaults = {
-        **{"max_epochs": EPOCHS, "accelerator": "cpu", "logger": False, "num_sanity_val_steps": 0},
+        "max_epochs": EPOCHS,
+        "accelerator": "cpu",
+        "logger": False,
+        "num_sanity_val_steps": 0,
         "enable_checkpointing": "ModelCheckpoint" in kinds,
         "enable_progress_bar": "TQDMProgressBar" in kinds,
         "enable_model_summary": False,

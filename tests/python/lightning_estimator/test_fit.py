@@ -216,7 +216,7 @@ def test_buffers_agree_before_validation(diary):
     fitted = fit(make_rows(20), Normed().eval(), validation=0.2)
     assert diary.by_rank() == [[fitted.getModel().layer[0].running_mean.tolist()]] * 2
     assert fitted.getModel().layer[0].num_batches_tracked == 2
-    with pytest.raises(pytest.fail.Exception, match=r"batch norm layer 'layer\.0' needs 2"):
+    with pytest.raises(ValueError, match=r"batch norm layer 'layer\.0' needs 2"):
         fit(make_rows(3), Normed())
 
 

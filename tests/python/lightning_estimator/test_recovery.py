@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 from torch import nn
 
 import roundel.torch as hvd
+from roundel import WorkerError
 from support.estimators import assert_same_weights, make_rows
 from support.frameworks import RATE
 from support.lit import Line, fit
@@ -57,7 +58,7 @@ def test_a_fit_that_was_broken_off_in_an_epoch_goes_on_there(tmp_path):
     common |= {"trainer_args": {"accumulate_grad_batches": 2}}
     calm = fit(rows, Busy(), epochs=3, **common)
 
-    with pytest.raises(pytest.fail.Exception, match="planned"):
+    with pytest.raises(WorkerError, match="planned"):
         fit(rows, Busy(fails_at=(1, 5, 1)), epochs=3, **run, **common)
     resumed = fit(rows, Busy(fails_at=(1, 3, 1)), epochs=2, **run, **common)  # that step is not taken again
 
@@ -72,7 +73,7 @@ def test_without_a_limit_on_epochs_only_the_last_checkpoint_is_finished(tmp_path
 
     rows = make_rows(16)  # two steps
     run = {"store": tmp_path, "run_id": "run", "trainer_args": {"max_epochs": -1, "max_steps": 6}}
-    with pytest.raises(pytest.fail.Exception, match="planned"):
+    with pytest.raises(WorkerError, match="planned"):
         fit(rows, Busy(fails_at=(2, 0, 0)), **run)
     assert not finished()  # or a restart would end the fit here
     fit(rows, Busy(), verbose=1, **run)

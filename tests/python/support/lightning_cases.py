@@ -15,6 +15,7 @@ from torch import nn, optim
 from torch.nn.functional import mse_loss
 
 from support import torch_cases
+from support.torch_cases import keywords, mlp
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # as the classes of a main program go
 
@@ -44,7 +45,7 @@ def make(name):
 class Net(L.LightningModule):
     def __init__(self, model=None, optimizer=None, lr_scheduler=None, loss=mse_loss):
         super().__init__()
-        self.net, self.criterion, self.lr = torch_cases.mlp() if model is None else model, loss, 0.05
+        self.net, self.criterion, self.lr = mlp() if model is None else model, loss, 0.05
         self.given = optimizer and {"optimizer": optimizer}
         if lr_scheduler:
             self.given["lr_scheduler"] = {"scheduler": lr_scheduler, "monitor": "loss"}
@@ -73,7 +74,7 @@ class Net(L.LightningModule):
 
 
 def _of_torch(name):
-    return Net(**torch_cases.keywords(name)), {}
+    return Net(**keywords(name)), {}
 
 
 for _name in (
@@ -139,7 +140,7 @@ def _averaging():
 
 
 def _with_batch_norm():
-    return Net(torch_cases.mlp(nn.BatchNorm1d(4)))
+    return Net(mlp(nn.BatchNorm1d(4)))
 
 
 def _halving(trainer, module):
@@ -206,7 +207,7 @@ class BuiltInSetup(Net):
         super().__init__(nn.Identity())
 
     def setup(self, stage):
-        self.net = torch_cases.mlp()
+        self.net = mlp()
 
 
 @case

@@ -6,13 +6,11 @@ import sys
 
 import cloudpickle
 import lightning as L
-import pyarrow as pa
 import torch
 from torch import nn
 
 import roundel
 import roundel.torch as hvd
-from roundel._engine import events
 from support import ranks
 from support.frameworks import MOMENTUM, RATE
 
@@ -28,23 +26,6 @@ QUIET |= {"enable_model_summary": False, "num_sanity_val_steps": 0}
 
 def run_ranks(fn, size=2, *args):
     return ranks.run_ranks(fn, size, *args, preload=_PRELOAD)
-
-
-def run_job(fn, df, *, num_proc, columns, balance, on_event, **_):
-    """What the `forked` fixture puts in the place of the local engine."""
-    table = pa.Table.from_pandas(df[columns], preserve_index=False)
-    by_rank = run_ranks(_work, num_proc, cloudpickle.dumps(fn), table, balance)
-    for rank, (_, sent) in enumerate(by_rank):
-        for event in sent:
-            on_event(rank, event)
-    return [outcome for outcome, _ in by_rank]
-
-
-def _work(rank, size, pickled, table, balance):
-    sent = []
-    events.send = sent.append
-    start, end = (len(table) * place // size for place in (rank, rank + 1))
-    return cloudpickle.loads(pickled)(roundel.Shard(table[start:end], balance=balance)), sent
 
 
 class Steps:

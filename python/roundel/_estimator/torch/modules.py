@@ -51,12 +51,16 @@ def twins(optimizer: Optimizer, model: nn.Module, *users: Any) -> dict[Tensor, T
         strangers -= set(pickling.reachable((model, users), Tensor, but_not_through=Optimizer))
     if not strangers:
         return {}
-    if len(strangers) < len(held) or [w.shape for w in held] != [w.shape for w in own]:
+    if len(strangers) < len(held) or _shapes(held) != _shapes(own):
         raise ValueError(
             "optimizer holds parameters that are not the model's or the loss's; "
             "build it on model.parameters()"
         )
     return dict(zip(held, own, strict=True))
+
+
+def _shapes(weights: Sequence[Tensor]) -> list[torch.Size | None]:
+    return [None if nn.parameter.is_lazy(weight) else weight.shape for weight in weights]
 
 
 def bind(optimizer: Optimizer, model: nn.Module, *users: Any) -> None:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from roundel._estimator.torch.codec import Codec, attributes_of
-from roundel._estimator.torch.reductions import is_initialized
+from roundel.torch._rebuilding import is_initialized
 
 # What says how far a run has come or how a step is computed, and not which fit it is.
 _NOT_HYPERPARAMETERS = {

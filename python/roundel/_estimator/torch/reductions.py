@@ -1,7 +1,4 @@
-"""Pickling torch's objects whole. Their own ways drop hooks, gradients, classes and shared memory.
-
-Saved files name the functions here that rebuild objects.
-"""
+"""Pickling torch's objects whole. Their own ways drop hooks, gradients, classes and shared memory."""
 
 import collections
 import copyreg
@@ -12,7 +9,6 @@ import operator
 import pickle
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import IO, Any
 
@@ -23,6 +19,7 @@ from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
 from roundel import _pickling
+from roundel.torch import _rebuilding
 
 Reduction = tuple[Any, ...]
 
@@ -58,14 +55,14 @@ class Pickler(_pickling.Pickler):
             return weakref.ref, (set() if (target := obj()) is None else target,)
         reduced = super().reducer_override(obj)
         if kind is FunctionType and reduced is not NotImplemented and (compiler := _compiler_of(obj)):
-            return _call, (compiler, obj._torchdynamo_orig_callable)
+            return _rebuilding.call, (compiler, obj._torchdynamo_orig_callable)
         return reduced
 
     def reduce_memory(self, block: torch.UntypedStorage) -> Reduction:
         contents = bytearray(block.nbytes())  # not through `numpy()`, after which a tensor cannot be resized
         if contents:
             torch.frombuffer(contents, dtype=torch.uint8).copy_(flat(block, torch.uint8))
-        return _memory, (contents, self.device or block.device)
+        return _rebuilding.memory, (contents, self.device or block.device)
 
 
 def memory_key(storage: torch.UntypedStorage) -> Any:
@@ -83,16 +80,6 @@ def same_as(other: Any) -> Reduction:
     return operator.getitem, ((other,), 0)
 
 
-def _call(function: Callable[..., Any], argument: Any) -> Any:
-    return function(argument)
-
-
-def _memory(contents: bytearray, device: torch.device) -> torch.UntypedStorage:
-    """The copy is aligned as torch's own memory is, and can grow."""
-    data = torch.frombuffer(contents, dtype=torch.uint8) if contents else torch.empty(0, dtype=torch.uint8)
-    return data.to(device, copy=True).untyped_storage()
-
-
 def _reduce_tensor(tensor: Tensor) -> Any:
     kind = type(tensor)
     if nn.parameter.is_lazy(tensor):
@@ -100,7 +87,7 @@ def _reduce_tensor(tensor: Tensor) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
         base = tensor._base
         if not tensor.is_leaf and base is not None and base.is_leaf and base.dtype == tensor.dtype:
-            return _view, (base, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+            return _rebuilding.view, (base, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
         extras: dict[str, Any] = {}
         if tensor.is_leaf:
             extras |= hooks_of(tensor) | ({} if tensor.grad is None else {"grad": tensor.grad})
@@ -109,11 +96,18 @@ def _reduce_tensor(tensor: Tensor) -> Any:
         if not _pickles_itself(kind):
             slots = [name for name in copyreg._slotnames(kind) if hasattr(tensor, name)]  # type: ignore[attr-defined]
             extras |= vars(tensor) | {name: getattr(tensor, name) for name in slots}
-            return _tensor, (kind, tensor.detach(), tensor.requires_grad), extras, None, None, _set_attributes
+            return (
+                _rebuilding.tensor,
+                (kind, tensor.detach(), tensor.requires_grad),
+                extras,
+                None,
+                None,
+                _rebuilding.set_attributes,
+            )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "backward hook .* will not be serialized")
         own: Any = tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-    return (*same_as(Reducing(own)), extras, None, None, _set_attributes) if extras else own
+    return (*same_as(Reducing(own)), extras, None, None, _rebuilding.set_attributes) if extras else own
 
 
 def hooks_of(tensor: Tensor) -> dict[str, dict[int, Any]]:
@@ -154,22 +148,6 @@ class Reducing:
         return self._reduction
 
 
-def _view(base: Tensor, shape: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
-    """Gradients flow through a view that was taken once, such as a weight's transpose."""
-    with torch.enable_grad():
-        return base.as_strided(shape, stride, offset)
-
-
-def _tensor(kind: type[Tensor], data: Tensor, requires_grad: bool) -> Tensor:
-    return Tensor._make_subclass(kind, data, requires_grad)
-
-
-def _set_attributes(obj: Any, attributes: Mapping[str, Any]) -> None:
-    with torch._C.DisableTorchFunctionSubclass():
-        for name, value in attributes.items():
-            object.__setattr__(obj, name, value)
-
-
 def _reduce_script(script: Any) -> Reduction:
     """The weights go beside the script, since other objects may hold them too."""
     saved = _saved(script)
@@ -177,8 +155,8 @@ def _reduce_script(script: Any) -> Reduction:
     if isinstance(script, ScriptModule):
         weights |= script.named_parameters(remove_duplicate=False)
         weights |= script.named_buffers(remove_duplicate=False)
-        saved = _saved(_script(saved, dict.fromkeys(weights, torch.empty(0))))
-    return _script, (saved, {}), weights, None, None, _set_weights
+        saved = _saved(_rebuilding.script(saved, dict.fromkeys(weights, torch.empty(0))))
+    return _rebuilding.script, (saved, {}), weights, None, None, _rebuilding.set_weights
 
 
 def _saved(script: Any) -> bytes:
@@ -189,47 +167,25 @@ def _saved(script: Any) -> bytes:
     return file.getvalue()
 
 
-def _script(saved: bytes, weights: Mapping[str, Tensor]) -> Any:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        script = torch.jit.load(io.BytesIO(saved), "cpu")
-    _set_weights(script, weights)
-    return script
-
-
-def _set_weights(script: Any, weights: Mapping[str, Tensor]) -> None:
-    for name, weight in weights.items():
-        *path, last = name.split(".")
-        setattr(functools.reduce(getattr, path, script), last, weight)
-
-
 def _reduce_module(module: nn.Module) -> Any:
     kind: Any = type(module)
     if kind.__module__ == _DYNAMO:  # what `torch.compile` returns
         hooks = {name: value for name, value in vars(module).items() if "hook" in name}
         state = (module._orig_mod, module.dynamo_ctx, hooks)
-        return object.__new__, (kind,), state, None, None, _set_compiled
+        return object.__new__, (kind,), state, None, None, _rebuilding.set_compiled
     # `register_parametrization` makes a class for the one module, which refuses to be pickled.
     is_parametrized = getattr(vars(kind).get("__getstate__"), "__module__", None) == parametrize.__name__
     compiled = vars(module).get("_compiled_call_impl")
     if is_parametrized:
         names = [name for name, member in vars(kind).items() if isinstance(member, property)]
-        reduced = _parametrized, (kind.__base__, names), kind.__base__.__getstate__(module)
+        reduced = _rebuilding.parametrized, (kind.__base__, names), kind.__base__.__getstate__(module)
     elif compiled is not None:
         reduced = module.__reduce_ex__(pickle.HIGHEST_PROTOCOL)  # type: ignore[assignment]
     else:
         return NotImplemented
     if compiled is None or len(reduced) < 3:
         return reduced
-    return *reduced[:2], (reduced[2], _compiler_of(compiled)), None, None, _set_and_compile
-
-
-def _parametrized(kind: type[nn.Module], names: Sequence[str]) -> nn.Module:
-    module = object.__new__(kind)
-    parametrize._inject_new_class(module)
-    for name in names:
-        parametrize._inject_property(module, name)
-    return module
+    return *reduced[:2], (reduced[2], _compiler_of(compiled)), None, None, _rebuilding.set_and_compile
 
 
 def _compiler_of(function: Any) -> Any:
@@ -237,20 +193,6 @@ def _compiler_of(function: Any) -> Any:
     if function.__globals__.get("__name__") != _DYNAMO or not hasattr(function, "_torchdynamo_orig_callable"):
         return None
     return function.__closure__[function.__code__.co_freevars.index("self")].cell_contents
-
-
-def _set_compiled(wrapper: Any, state: tuple[nn.Module, Any, dict[str, Any]]) -> None:
-    module, compiler, hooks = state
-    training = module.training
-    wrapper.__init__(module, compiler)
-    vars(wrapper).update(hooks)
-    module.training = training
-
-
-def _set_and_compile(module: nn.Module, state: tuple[Any, Any]) -> None:
-    attributes, compiler = state
-    module.__setstate__(attributes)
-    module._compiled_call_impl = compiler(module._call_impl)
 
 
 def _reduce_optimizer(optimizer: Optimizer) -> Reduction:
@@ -262,17 +204,6 @@ def _reduce_optimizer(optimizer: Optimizer) -> Reduction:
         del attributes["step"]
         if inspect.unwrap(step) is not inspect.unwrap(kind.step):  # type: ignore[arg-type]
             attributes["step"] = MethodType(step.__wrapped__, optimizer)  # type: ignore[union-attr]
-    if is_initialized(optimizer) and kind.__setstate__.__module__.startswith("torch."):
+    if _rebuilding.is_initialized(optimizer) and kind.__setstate__.__module__.startswith("torch."):
         return object.__new__, (kind,), attributes
-    return object.__new__, (kind,), attributes, None, None, _set_optimizer
-
-
-def is_initialized(optimizer: Optimizer) -> bool:
-    """One that wraps another often never calls `Optimizer.__init__`, and lacks what torch's methods need."""
-    return "_optimizer_step_pre_hooks" in vars(optimizer)
-
-
-def _set_optimizer(optimizer: Optimizer, attributes: Mapping[str, Any]) -> None:
-    vars(optimizer).update(attributes)
-    if is_initialized(optimizer):
-        optimizer._patch_step_function()  # which makes the class run hooks
+    return object.__new__, (kind,), attributes, None, None, _rebuilding.set_optimizer
