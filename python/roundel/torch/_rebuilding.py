@@ -1,4 +1,4 @@
-"""Rebuilding torch's objects from a pickle. Saved files name these functions, so their names and places stay."""
+"""Rebuilding torch's objects from a pickle. Saved files name these functions, so they cannot move."""
 
 import functools
 import io

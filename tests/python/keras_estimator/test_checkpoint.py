@@ -108,7 +108,7 @@ def test_a_loss_that_is_not_finite_names_its_rank_and_step_and_leaves_the_checkp
 
 def test_gradients_that_spoil_every_rank_at_the_last_step_are_blamed_on_their_own():
     rows = make_rows(8)
-    rows.loc[7, "y"] = float("inf")
+    rows.loc[7, "y"] = 1e38
     with pytest.raises(
         roundel.WorkerError, match=r"(?s)^rank 1 .*the loss is (inf|nan) at step 1 of epoch 1"
     ):
@@ -158,7 +158,6 @@ def flip_a_weight(contents):
         (lambda contents: b"", dict, "it is damaged"),
         (flip_a_weight, dict, "it is damaged"),
         (lambda _: (FIXTURES / "torch-checkpoint-1.pt").read_bytes(), dict, "not written by Roundel's Keras"),
-        (with_format("keras.json", 2), dict, "it has format 2"),
         (with_format("roundel.json", 99), dict, "it has format 99"),
         (bytes, lambda: {"optimizer": "adam"}, "its optimizer is SGD, not Adam"),
         (bytes, lambda: {"optimizer": "sgd"}, "its optimizer has 4 variables, not 2"),

@@ -107,6 +107,7 @@ def test_a_subclassed_model_is_fitted_saved_loaded_and_applied(tmp_path):
     given = settings(model, custom_objects={"TwoLayers": TwoLayers}, optimizer="adam", epochs=2)
     fitted = KerasEstimator(**given).fit(rows)
     assert not model.built
+    assert tuple(fitted.getModel().hidden.kernel.shape) == (3, 5)
     assert fitted.getInputShapes() == [[-1, 3]]
     assert fitted.getRunId().startswith("keras_")
     fitted.save(tmp_path / "model.zip")

@@ -34,7 +34,8 @@ def quick_workers(tmp_path_factory):
 
 def loader(frames):
     pairs = (map(torch.tensor, arrays(rows)) for rows in frames)
-    return DataLoader([dict(zip("xy", pair, strict=True)) for pair in pairs], batch_size=None)
+    batches = [dict(zip("xy", pair, strict=True)) for pair in pairs]
+    return DataLoader(batches, batch_size=None, generator=torch.Generator())  # or it draws from the model's
 
 
 @functools.cache
@@ -55,11 +56,10 @@ def by_lightning(name, workers):
     trainer = L.Trainer(**defaults | arguments)
     for seed in (torch.manual_seed, np.random.seed, random.seed):
         seed(SEED)
-    # A DataLoader would draw a seed in each epoch.
-    trainer.fit(module, list(loader(batches)) if name in FOR_ONE_WORKER else loader(batches), loader([HELD]))
+    trainer.fit(module, loader(batches), loader([HELD]))
     if isinstance(chooser := trainer.checkpoint_callback, ModelCheckpoint) and chooser.monitor:
         module.load_state_dict(torch.load(chooser.best_model_path)["state_dict"])
-    return module.eval(), {key: value.item() for key, value in trainer.logged_metrics.items()}
+    return module.eval(), {key: float(value) for key, value in trainer.logged_metrics.items()}
 
 
 def estimator(name, workers, **changes):
@@ -75,7 +75,8 @@ def assert_same(fitted, name, workers):
     assert [w.requires_grad for w in ours.parameters()] == [w.requires_grad for w in theirs.parameters()]
     right = theirs(torch.tensor(arrays(ROWS)[0])).flatten()
     assert_close(torch.tensor(fitted.transform(ROWS)["y__output"]).float(), right, **CLOSE)
-    assert {key: fitted.getHistory()[key] for key in logged} == pytest.approx(logged, rel=1e-4)
+    if name != "ThroughputMonitor":  # it logs times
+        assert {key: fitted.getHistory()[key] for key in logged} == pytest.approx(logged, rel=1e-4)
 
 
 @pytest.fixture(scope="module")

@@ -82,8 +82,10 @@ def test_batches_keep_their_columns_types_and_transform_gives_forward_what_it_ta
         "weight": ["torch.float32", [4]],
     }
     assert fitted.getInputDtypes() == ["float32", "int64"]
-    expected = fitted.getModel()(as_batch(rows)["x"].float(), torch.arange(8)).flatten() > 0.5
-    assert fitted.transform(rows.drop(columns="flag"))["flag__output"].tolist() == expected.tolist()
+    expected = fitted.getModel()(as_batch(rows)["x"].float(), torch.arange(8)).flatten()
+    assert fitted.transform(rows.drop(columns="flag"))["flag__output"].tolist() == pytest.approx(
+        expected.tolist()
+    )
 
 
 def test_a_transformation_makes_the_batches_and_a_module_needs_no_forward(diary):
@@ -108,7 +110,7 @@ def test_a_transformation_makes_the_batches_and_a_module_needs_no_forward(diary)
     )
     assert diary.by_rank()[0] == [{"x": "torch.float32", "big": "torch.bool"}]
     assert fitted.getModel().layer.in_features == 3
-    assert fitted.getOptimizer() is None
+    assert fitted.getOptimizer().param_groups[0]["params"][0] is next(fitted.getModel().parameters())
     with pytest.raises(NotImplementedError):
         fitted.transform(make_rows(2))
 

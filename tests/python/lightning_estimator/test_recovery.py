@@ -60,10 +60,10 @@ def test_a_fit_that_was_broken_off_in_an_epoch_goes_on_there(tmp_path):
 
     with pytest.raises(WorkerError, match="planned"):
         fit(rows, Busy(fails_at=(1, 5, 1)), epochs=3, **run, **common)
-    resumed = fit(rows, Busy(fails_at=(1, 3, 1)), epochs=2, **run, **common)  # that step is not taken again
+    resumed = fit(rows, Busy(fails_at=(1, 3, 1)), epochs=3, **run, **common)  # that step is not taken again
 
     assert_same_weights(resumed.getModel(), calm.getModel(), rtol=0, atol=0)
-    assert resumed.epoch_history == [entry | {"epoch": i} for i, entry in enumerate(calm.epoch_history[1:])]
+    assert resumed.epoch_history == calm.epoch_history
 
 
 def test_without_a_limit_on_epochs_only_the_last_checkpoint_is_finished(tmp_path, capsys):
@@ -78,4 +78,4 @@ def test_without_a_limit_on_epochs_only_the_last_checkpoint_is_finished(tmp_path
     assert not finished()  # or a restart would end the fit here
     fit(rows, Busy(), verbose=1, **run)
     assert finished()
-    assert "Epoch 1: train" in capsys.readouterr().out
+    assert "Epoch 3: train" in capsys.readouterr().out

@@ -21,6 +21,8 @@ from pathlib import Path
 
 from markdown_it import MarkdownIt
 
+from support import forked_workers, keras_workers
+
 ROOT = Path(__file__).parents[3]
 PAGES = ["README.md", *sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/**/*.md"))]
 
@@ -67,15 +69,15 @@ def programs_of(page):
     return programs
 
 
-def run_page(page, folder, **variables):
+def run_page(page, folder, warm=True, **variables):
     programs = programs_of(page)
     assert programs
     for command, program in programs.items():
         (folder / "train.py").write_text(program)
-        _run(shlex.split(command), program, folder, variables)
+        _run(shlex.split(command), program, folder, warm, variables)
 
 
-def run_in_one_process(pages, folder):
+def run_in_one_process(pages, folder, warm=True):
     """Each page has globals of its own, but they share what is slow to start."""
     programs = {}
     for page in pages:
@@ -85,7 +87,7 @@ def run_in_one_process(pages, folder):
     for path, program in programs.items():
         path.write_text(program)
     each = "import runpy, sys; [runpy.run_path(path, run_name='__main__') for path in sys.argv[1:]]"
-    _run(["python", "-c", each, *programs], "".join(programs.values()), folder, {})
+    _run(["python", "-c", each, *programs], "".join(programs.values()), folder, warm, {})
 
 
 def _command_in(comment, place):
@@ -94,9 +96,20 @@ def _command_in(comment, place):
     return marker[2] if marker[1] == "run" else None
 
 
-def _run(command, program, folder, variables):
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    env = os.environ | {"PATH": path} | variables
+def _warm_python(program):
+    if "keras" in program:
+        return forked_workers.python(forked_workers.KERAS, absent=keras_workers.OTHER)
+    if "lightning" in program:
+        return forked_workers.python(forked_workers.LIGHTNING)
+    return forked_workers.python(forked_workers.SPARK if "pyspark" in program else forked_workers.TORCH)
+
+
+def _run(command, program, folder, warm, variables):
+    python, scripts = _warm_python(program) if warm else sys.executable, os.path.dirname(sys.executable)
+    path = os.pathsep.join([os.path.dirname(python), scripts, os.environ["PATH"]])
+    env = os.environ | {"PATH": path, "PYSPARK_PYTHON": python} | variables
+    if command[0] != "python":
+        command = [python, os.path.join(scripts, command[0]), *command[1:]]
     ran = subprocess.run(command, cwd=folder, env=env, stdout=subprocess.PIPE, text=True)
     print(ran.stdout)
     assert ran.returncode == 0, f"{command} failed; its program is in {folder}"

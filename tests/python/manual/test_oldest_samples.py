@@ -10,7 +10,7 @@ pytestmark = pytest.mark.oldest
 
 
 def test_on_raydp(tmp_path):
-    run_page(ON_RAYDP, tmp_path, **raydp.ENVIRONMENT)
+    run_page(ON_RAYDP, tmp_path, warm=False, **raydp.ENVIRONMENT)
 
 
 def test_on_vineyard(own_cluster, tmp_path):  # noqa: F811

@@ -23,15 +23,22 @@ void sample(int rank, int size, std::string secret, std::string share(const std:
 """
 
 
+# A warm Python has imported the frameworks before the program does.
+warm_and_fresh = pytest.mark.parametrize(
+    "warm", [True, pytest.param(False, marks=pytest.mark.exhaustive)], ids=["warm", "fresh"]
+)
+
+
+@warm_and_fresh
 @pytest.mark.parametrize("page", [page for page in PAGES if programs_of(page) and page not in ON_ENGINES])
-def test_on_local_processes(page, tmp_path):
-    run_page(page, tmp_path, KERAS_BACKEND="torch")
+def test_on_local_processes(page, warm, tmp_path):
+    run_page(page, tmp_path, warm)
 
 
+@warm_and_fresh
 @pytest.mark.spark
-def test_on_spark(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")  # for short jobs
-    pages.run_in_one_process(pages.ON_SPARK, tmp_path)
+def test_on_spark(warm, tmp_path):
+    pages.run_in_one_process(pages.ON_SPARK, tmp_path, warm)
 
 
 def test_on_ray(ray_cluster, tmp_path):

@@ -19,6 +19,7 @@ from pathlib import Path
 
 TORCH = ("roundel._estimator.torch.estimator", "roundel._engine.worker", "torch._dynamo", "pandas")
 LIGHTNING = (*TORCH, "lightning", "roundel._estimator.lightning.estimator")
+KERAS = ("roundel._estimator.keras.estimator",)
 SPARK = (*TORCH, "pyspark.worker", "pyspark.ml", "pyspark.sql.pandas.serializers", "roundel.spark._worker")
 RAY = (*TORCH, "ray.data", "roundel.ray")
 

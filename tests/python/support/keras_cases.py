@@ -15,7 +15,7 @@ layers, optimizers, callbacks, ops = keras.layers, keras.optimizers, keras.callb
 
 CASES = {}
 FOR_ONE_WORKER = set()  # they draw numbers, or take statistics of a batch, which differ by worker
-NOT_RESUMED = set()
+NOT_RESUMED = set()  # they act on the last epoch that a fit is given
 _SOME_ROWS = np.linspace(-1, 1, 12, dtype=np.float32).reshape(4, 3)
 
 
@@ -156,8 +156,9 @@ class Projecting(TwoLayers):
     def call(self, x):
         for step in self.steps:
             x = step(x)
-        self.add_loss(ops.sum(ops.square(self.last.kernel)) / 10 if self.last.built else 0.0)
-        return super().call(ops.matmul(x, self.fixed) + self.shift) * self._gain
+        output = super().call(ops.matmul(x, self.fixed) + self.shift) * self._gain
+        self.add_loss(ops.sum(ops.square(self.last.kernel)) / 10)
+        return output
 
 
 @case
@@ -165,7 +166,7 @@ def a_subclass_that_was_changed():
     model = built(Projecting())
     model._gain, model.hidden.activation = 2.0, keras.activations.relu
     model.steps.append(lambda x: x * 2)
-    return model
+    return compiled(model, optimizers.SGD(0.002))
 
 
 class Penalized(TwoLayers):
@@ -176,6 +177,9 @@ class Penalized(TwoLayers):
     def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
         self.tracker.update_state(ops.abs(y_pred))
         return super().compute_loss(x, y, y_pred) + self.strength * ops.mean(ops.abs(y_pred))
+
+
+add("a subclass whose config lacks its size", lambda: built(TwoLayers(width=2)))
 
 
 @case
@@ -229,4 +233,4 @@ add(
 )
 add("a callback of the user's", lambda: (mlp(), [Growing()]))
 add("a callback that freezes", lambda: (compiled(mlp(), run_eagerly=True), [Freezing()]))
-add("SwapEMAWeights", lambda: (CASES["use_ema"](), [callbacks.SwapEMAWeights(swap_on_epoch=True)]))
+add("SwapEMAWeights", lambda: (CASES["use_ema"](), [callbacks.SwapEMAWeights(swap_on_epoch=True)]), resumes=False)

@@ -78,7 +78,7 @@ def _of_torch(name):
 
 
 for _name in (
-    *("Adam", "LBFGS", "SparseAdam", "a wrapper with a scheduler inside", "hooks on the optimizer"),
+    *("Adam", "LBFGS", "SparseAdam", "a wrapper with a closure", "hooks on the optimizer"),
     *("ReduceLROnPlateau", "SequentialLR", "LambdaLR with an object", "a scheduler that holds another"),
     *("lazy", "a part in eval mode", "an unused layer", "an expert that one row uses", "extra state"),
     *("tied memory", "a hook that clips a gradient", "a forward hook", "weight_norm", "pruned"),
@@ -102,7 +102,19 @@ for _name, _arguments in {
     add(_name, lambda arguments=_arguments: (Net(), dict(arguments)))
 add("max_steps", lambda: (Net(), {"max_steps": 5}), resumes=False)
 add("bf16", lambda: (Net(), {"precision": "bf16-mixed"}), one_worker=True)
-add("torch.compile", lambda: (torch.compile(Net(), backend="eager"), {}))
+add("a compiled part", lambda: (Net(torch.compile(mlp(), backend="eager")), {}))
+
+
+class Silent(Net):
+    """torch cannot compile Lightning's `log`."""
+
+    def training_step(self, batch, index):
+        return self.loss(batch)
+
+    validation_step = training_step
+
+
+add("torch.compile", lambda: (torch.compile(Silent(), backend="eager"), {}))
 
 
 # Lightning's callbacks
@@ -158,11 +170,11 @@ for _name, _callback in {
         make_pruning_permanent=False, use_lottery_ticket_hypothesis=False
     ),
     "ModelSummary": callbacks.ModelSummary,
-    "SpikeDetection": callbacks.SpikeDetection,
     "TQDMProgressBar": callbacks.TQDMProgressBar,
     "Timer": lambda: callbacks.Timer("00:01:00:00"),
 }.items():
     add(_name, functools.partial(_called_back, _callback))
+add("SpikeDetection", lambda: _called_back(callbacks.SpikeDetection), resumes=False)  # nor in Lightning
 add("BackboneFinetuning", _with_backbone)
 add("LearningRateMonitor", lambda: _logging(callbacks.LearningRateMonitor()))
 add("DeviceStatsMonitor", lambda: _logging(callbacks.DeviceStatsMonitor(cpu_stats=False)))

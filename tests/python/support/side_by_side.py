@@ -8,6 +8,8 @@ from support import loopback
 
 # The tests of these folders share a warm server, or fixtures.
 _WHOLE_FOLDERS = ("keras_api", "keras_estimator", "raydp_data", "vineyard_data")
+# These groups are handed out first, so that none is left to run alone at the end.
+_LONG = ("spark", "other-spark", "connect", "ray", "keras", "lightning", "faults", "manual", "vineyard")
 
 
 def pytest_configure(config):
@@ -29,10 +31,13 @@ def _group_of(item):
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the markers
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not hasattr(config, "workerinput"):
+        return
     for item in items:
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+    items.sort(key=lambda item: not _group_of(item).startswith(_LONG))
 
 
 def pytest_collection_finish():

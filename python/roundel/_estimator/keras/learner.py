@@ -71,6 +71,7 @@ class Learner:
         self._output_shapes = [tuple(output.shape[1:]) for output in outputs]
         if not self.model.trainable_weights:
             raise ValueError("model has no trainable weights")
+        self.model._post_build()  # as in `fit`, or torch never clears the gradients of a later adapter
         _refuse_torch_buffers(self.model)
         if not self.model.optimizer.built:
             self.model.optimizer.build(self.model.trainable_variables)

@@ -16,6 +16,7 @@ import numpy as np
 from roundel._estimator.keras import arrays, configs, reductions
 
 Patch = tuple[Any, str, Any]  # a layer or a weight, an attribute, and its value
+Sizes = tuple[dict[str, Any], list[Any]]  # a layer's own, and those of its layers
 
 VALUE = "value"  # stands for a weight's own
 _OF_WEIGHTS = ("regularizer", "constraint")
@@ -38,6 +39,26 @@ def trainable_flags(model: Any) -> dict[str, list[bool]]:
         "trainable_layers": [bool(layer.trainable) for layer in model._flatten_layers()],
         "trainable_weights": [bool(weight.trainable) for weight in model.weights],
     }
+
+
+def sizes_of(layer: Any) -> Sizes:
+    """Return the whole numbers that a layer and its own were made with, on which their weights may depend."""
+    own = {
+        name: value
+        for name, value in vars(layer).items()
+        if not (name.startswith("_") or name in _of_keras())
+        and all(type(each) in (int, bool) for each in (value if type(value) is tuple else [value]))
+    }
+    return own, [sizes_of(each) for each in layer._layers]
+
+
+def set_sizes(layer: Any, sizes: Sizes) -> Any:
+    """Undo `sizes_of` on a layer that has not been built, and return it."""
+    own, of_layers = sizes
+    vars(layer).update({name: own[name] for name in own.keys() & vars(layer).keys()})
+    for each, its_sizes in zip(layer._layers, of_layers, strict=False):  # `build` may add more
+        set_sizes(each, its_sizes)
+    return layer
 
 
 def prepare(copy: Any, described: Mapping[str, Any]) -> None:
@@ -139,7 +160,7 @@ def _settings(layer: Any) -> Any:
 
 @functools.cache
 def _of_keras() -> set[str]:
-    """Return the attributes that Keras keeps on any model that has been called."""
+    """Return the attributes that Keras keeps on any kind of model that has been called."""
 
     class Blank(keras.Model):
         def call(self, x: Any) -> Any:
@@ -147,7 +168,8 @@ def _of_keras() -> set[str]:
 
     blank = Blank(name="blank")
     blank(np.zeros((1, 1), "float32"))
-    return {*vars(blank), *_OF_TRAINING}
+    graph = keras.Model(x := keras.Input((1,), name="x"), Blank(name="inner")(x), name="graph")
+    return {*vars(blank), *vars(graph), *vars(keras.Sequential(name="chain")), *_OF_TRAINING}
 
 
 class _Digests:

@@ -6,6 +6,7 @@ The model is an ordinary `.keras` file. What is pickled is the user's code, and 
 import dataclasses
 import io
 import tempfile
+import types
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -82,7 +83,12 @@ class Freezer:
             "optimized": {name: optimizers.places_of(each, model) for name, each in used.items()},
             **patches.describe(model),
         }
-        self.copy = _load_model(self._files[_MODEL], self._details)
+        try:
+            self.copy = _load_model(self._files[_MODEL], self._details)
+        except ValueError:
+            # Without a get_config of its own, a subclassed model is made with its constructor's defaults.
+            self._details["sizes"] = keras.saving.get_registered_name(type(model)), patches.sizes_of(model)
+            self.copy = _load_model(self._files[_MODEL], self._details)
         self._values[_PATCHES] = patches.find(model, self.copy)
         for name, optimizer in used.items():
             if optimizer.built:
@@ -142,10 +148,16 @@ def _save_model(model: Any, given: Mapping[str, Any]) -> tuple[bytes, dict[str, 
 
 
 def _load_model(file: bytes, details: Mapping[str, Any]) -> Any:
+    custom_objects = dict(details["custom_objects"])
+    name, sizes = details.get("sizes", (None, None))
+    if kind := custom_objects.get(name):
+        custom_objects[name] = types.SimpleNamespace(
+            from_config=lambda config: patches.set_sizes(kind.from_config(config), sizes)
+        )
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, _MODEL)).write_bytes(file)
         try:
-            model = keras.saving.load_model(path, details["custom_objects"], compile=False, safe_mode=False)
+            model = keras.saving.load_model(path, custom_objects, compile=False, safe_mode=False)
         except Exception as error:
             raise ValueError(
                 "model cannot be rebuilt from what Keras saves of it; its own classes may need get_config "

@@ -24,6 +24,8 @@ from roundel._runtime.objects import allgather_object
 from roundel._runtime.session import rank
 from roundel.keras import broadcast_variables
 
+_RESULT = ("model", "custom_objects")
+
 
 @dataclasses.dataclass
 class KerasTrainer:
@@ -53,6 +55,8 @@ class KerasTrainer:
             given = len(learner.model.weights)
             try:
                 learner.build(_feature_shapes(session))
+                if len(learner.model.weights) != given:  # so the driver could not try whether they come back
+                    saving.Freezer({name: learner.values[name] for name in _RESULT}, compiled=False)
             except ValueError as error:
                 raise InputError(str(error)) from error
             if len(learner.model.weights) != given:
@@ -66,7 +70,7 @@ class KerasTrainer:
             if rank() != 0:
                 return None
             optimizers.rescale(learner.model.optimizer, learner.lr_scale, 1)
-            values = {name: learner.values[name] for name in ("model", "custom_objects")}
+            values = {name: learner.values[name] for name in _RESULT}
             return pickle.dumps((saving.freeze(values), learner.shapes))
 
     def __reduce__(self) -> tuple[Any, ...]:

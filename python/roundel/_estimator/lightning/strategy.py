@@ -210,6 +210,7 @@ class RoundelStrategy(Mixin):
         enter(around(loop, "run", self._run_epoch))
         for optimization in (loop.automatic_optimization, loop.manual_optimization):
             enter(around(optimization, "run", self._run_step))
+        enter(around(loop.automatic_optimization, "_training_step", self._skippable_step))
         if getattr(trainer, "_val_check_time_interval", None) is not None:  # it goes by rank 0's clock
             enter(around(loop, "_should_check_val_fx", lambda due, *args: self.broadcast(due(*args))))
         if self._lr_scale != 1:
@@ -239,6 +240,14 @@ class RoundelStrategy(Mixin):
             return output
         mean = sum(value * count for value, count in parts) / sum(count for _, count in parts)
         return output | {"loss": torch.full_like(loss, mean)}
+
+    def _skippable_step(self, _: Any, arguments: dict[str, Any]) -> Any:
+        """Lightning's own refuses a step that returns None on several ranks, where DDP would hang."""
+        trainer = self.lightning_module.trainer
+        call = find(self._package, "trainer.call._call_strategy_hook")
+        output = call(trainer, "training_step", *arguments.values())
+        kind = trainer.fit_loop.epoch_loop.automatic_optimization.output_result_cls
+        return kind.from_training_step_output(output, trainer.accumulate_grad_batches)
 
     def _with_rates(self, view: View, call: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         if self._rates is None:
