@@ -1,8 +1,9 @@
-# Every target sets up what it needs: a virtual environment, then the extension, built in place.
+# Every target sets up what it needs: system packages, a virtual environment, and the extension, built in place.
 PYTHON ?= python3
 VENV ?= .venv
 TORCH_VERSIONS ?= 2.13.0 2.14.1
 OLDEST ?= .venv-oldest
+JOBS ?= $(shell nproc)
 CHAOS_SEEDS ?= 0:200
 FUZZ_TARGETS ?= messages framing listener caller address column stream
 FUZZ_RUNS ?= 5000
@@ -14,48 +15,69 @@ export PATH := $(BIN):$(PATH)
 OLDEST_PYTHON := PATH="$(abspath $(OLDEST))/bin:$(PATH)" $(abspath $(OLDEST))/bin/python
 
 CXX_FILES = $(shell find $(wildcard include src tests benchmarks examples) -name "*.cpp" -o -name "*.h")
-CCACHE := $(shell command -v ccache)
+CCACHE = $$(command -v ccache)
 # With relative paths, the builds of packages in other folders reuse this one's objects.
-export CCACHE_BASEDIR ?= $(or $(if $(CCACHE),$(shell ccache --get-config base_dir)),$(CURDIR))
-BUILD_SETTINGS := --config-settings=build-dir=$(BUILD) \
+export CCACHE_BASEDIR ?= $(or $(shell ccache --get-config base_dir 2>/dev/null),$(CURDIR))
+export PYTHON
+BUILD_SETTINGS = --config-settings=build-dir=$(BUILD) \
   --config-settings=cmake.define.CMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE)
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+PYTEST := -m pytest -n $(JOBS) --maxprocesses 4
+FOR_TESTS := python compiler openssl ccache googletest java sshd mpirun namespaces etcd
 
 .PHONY: build build-oldest demo test test-all test-cpp test-torch-versions dist check-packages bench lint format clean
-.PHONY: build-core build-sanitized sanitize sanitize-address sanitize-thread fuzz chaos soak docs
+.PHONY: system-packages build-core build-sanitized sanitize sanitize-address sanitize-thread fuzz chaos soak docs
 
-$(VENV)/.requirements: requirements-dev.txt
-	@PYTHON=$(PYTHON) scripts/require python compiler openssl
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+system-packages:
+	@scripts/require $(FOR_TESTS)
+
+# The demo's packages are the first part of the development environment.
+$(VENV)/.base: requirements-demo.txt
+	@scripts/require python compiler openssl
+	@scripts/make-venv $(VENV)
+	@scripts/install-requirements $(VENV) requirements-demo.txt
 	@touch $@
 
-$(VENV)/.compat: $(VENV)/.requirements $(wildcard compat/pyproject.toml)
-	test ! -d compat || $(BIN)/python -m pip install --quiet --no-deps --no-build-isolation -e compat
+$(VENV)/.spark: $(VENV)/.base
+	@scripts/install-requirements $(VENV) /dev/null $$(sed -n 's/^pyspark.*==/pyspark==/p' requirements-dev.txt)
 	@touch $@
 
-$(VENV)/.built: $(VENV)/.requirements pyproject.toml CMakeLists.txt $(shell find cmake include src)
-	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation -e . $(BUILD_SETTINGS)
+$(VENV)/.requirements: $(VENV)/.base requirements-dev.txt
+	@scripts/install-requirements $(VENV) requirements-dev.txt
+	@touch $@ $(VENV)/.spark
+
+$(VENV)/.compat: $(VENV)/.requirements compat/pyproject.toml
+	$(PIP) install --no-deps --no-build-isolation -e compat
+	@touch $@
+
+$(VENV)/.built: $(VENV)/.base pyproject.toml CMakeLists.txt $(shell find cmake include src)
+	@echo "Building Roundel"
+	@$(PIP) install --no-deps --no-build-isolation -e . $(BUILD_SETTINGS)
 	@touch $@
 
 build: $(VENV)/.built $(VENV)/.compat
 
-# The second environment has the oldest supported packages, and takes Roundel as wheels.
+# The second environment has the oldest supported packages, which need Python 3.11, and takes Roundel as wheels.
 $(OLDEST)/.requirements: requirements-oldest.txt
-	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/python -m pip install --quiet -r requirements-oldest.txt
+	@scripts/require python
+	@scripts/make-venv $(OLDEST) 3.11
+	@scripts/install-requirements $(OLDEST) requirements-oldest.txt
 	@touch $@
 
-$(OLDEST)/.built: $(OLDEST)/.requirements $(VENV)/.built $(shell find python compat -name "*.py")
+$(OLDEST)/.built: $(OLDEST)/.requirements $(VENV)/.requirements $(VENV)/.built $(shell find python compat -name "*.py")
 	rm -rf build/wheels
-	$(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation -w build/wheels . $(BUILD_SETTINGS)
-	$(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation -w build/wheels ./compat
-	$(OLDEST)/bin/python -m pip install --quiet --no-deps --force-reinstall build/wheels/*.whl
+	if $(BIN)/python -c 'import sys; sys.exit(sys.version_info[:2] != (3, 11))'; \
+	then $(PIP) wheel --no-deps --no-build-isolation -w build/wheels . $(BUILD_SETTINGS); \
+	else $(OLDEST)/bin/pip wheel --quiet --no-deps -w build/wheels .; fi
+	$(PIP) wheel --no-deps --no-build-isolation -w build/wheels ./compat
+	$(OLDEST)/bin/pip install --quiet --disable-pip-version-check --no-deps --force-reinstall build/wheels/*.whl
 	@touch $@
 
 build-oldest: $(OLDEST)/.built
 
-demo: build
-	$(BIN)/python examples/demo.py
+# It trains on Spark if there is Java, and otherwise on local processes.
+demo: $(VENV)/.built $(if $(or $(JAVA_HOME),$(shell command -v java)),$(VENV)/.spark)
+	@$(BIN)/python examples/demo.py
 
 # The C++ tests and clang-tidy share one build folder.
 build/cpp/build.ninja: $(VENV)/.requirements
@@ -70,15 +92,13 @@ test-cpp: build/cpp/build.ninja
 	cmake --build build/cpp --target roundel_tests
 	build/cpp/tests/cpp/roundel_tests --gtest_brief=1
 
-test: build build-oldest test-cpp
-	@scripts/require java sshd mpirun namespaces etcd
-	$(BIN)/python -m pytest -m "not exhaustive"
-	$(OLDEST_PYTHON) -m pytest --oldest -m "oldest and not exhaustive"
+test: system-packages build build-oldest test-cpp
+	$(BIN)/python $(PYTEST) -m "not exhaustive"
+	$(OLDEST_PYTHON) $(PYTEST) --oldest -m "oldest and not exhaustive"
 
-test-all: build build-oldest test-cpp
-	@scripts/require java sshd mpirun namespaces etcd
-	$(BIN)/python -m pytest
-	$(OLDEST_PYTHON) -m pytest --oldest
+test-all: system-packages build build-oldest test-cpp
+	$(BIN)/python $(PYTEST)
+	$(OLDEST_PYTHON) $(PYTEST) --oldest
 
 # The fuzzers share the first build's objects.
 build/address/build.ninja: SANITIZERS = address,undefined,fuzzer-no-link
@@ -121,6 +141,7 @@ dist: $(VENV)/.requirements
 	scripts/make-dist
 
 check-packages: dist
+	@scripts/require git
 	scripts/check-install
 	scripts/check-cpp-package
 

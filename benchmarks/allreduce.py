@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from harness import RANKS
 from harness.lineup import Lineup, Teams, entries
-from harness.program import confine, flags, log
+from harness.program import add_device_flag, confine, flags, log
 from harness.tables import Target, judged, micros, print_table, quotient, ratio
 from harness.turns import race
 from support.hosts import Host, bridged_hosts, each_sending
@@ -38,6 +38,7 @@ def measure(
     log(label(size))
     for teams, kind in contenders.values():
         for team in teams.values():
+            team.ask("use", options.device)
             with each_sending(hosts, at_least=size) if hosts else contextlib.nullcontext():
                 team.ask("prepare", kind, size)
     turns = {name: entries(teams, [kind], options.seconds) for name, (teams, kind) in contenders.items()}
@@ -119,6 +120,7 @@ def main() -> None:
         seconds=(0.05, 0.005),
     )
     parser.add_argument("layout", nargs="?", choices=layouts, default="host")
+    add_device_flag(parser)
     options = parser.parse_args()
     if any(size <= 0 or size % 4 for size in options.sizes):
         parser.error("--sizes are in bytes, and must be positive multiples of 4")

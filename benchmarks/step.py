@@ -1,7 +1,7 @@
 """Time a training step on two ranks, beside DDP, Horovod and the floor, which does not communicate."""
 
 from harness.lineup import Lineup, entries
-from harness.program import confine, flags, log
+from harness.program import add_device_flag, confine, flags, log
 from harness.tables import Target, judged, micros, print_table, ratio
 from harness.turns import race
 
@@ -40,6 +40,7 @@ def print_tables(results: dict[str, dict[str, float]], turns: int) -> None:
 def main() -> None:
     parser = flags(__doc__, turns=(15, 1), heats=(2, 1), seconds=(0.08, 0.005))
     parser.add_argument("--workloads", nargs="+", choices=TARGETS)
+    add_device_flag(parser)
     options = parser.parse_args()
     confine()
     results = {}
@@ -62,6 +63,7 @@ def main() -> None:
             log(model)
             for teams, works in contenders.values():
                 for team in teams.values():
+                    team.ask("use", options.device)
                     team.ask("prepare", model, works)
             turns = {name: entries(*contender, options.seconds) for name, contender in contenders.items()}
             results[model] = race(turns, options.turns, options.heats)

@@ -46,7 +46,6 @@ jobs:
           path: ~/.cache/ccache
           key: ccache-${{ strategy.job-index }}-${{ github.sha }}
           restore-keys: ccache-${{ strategy.job-index }}-
-      - run: scripts/install-system-packages
       - name: Allow the tests their network namespaces, and ThreadSanitizer its address layout
         run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0 vm.mmap_rnd_bits=28
       - run: make ${{ matrix.targets }}

@@ -114,9 +114,8 @@ class Lineup(contextlib.ExitStack):
         log(f"Starting {_NAMES[peer]}")
         folder = self.enter_context(tempfile.TemporaryDirectory())
         listener = self.enter_context(socket.create_server(f"{folder}/socket", family=socket.AF_UNIX))
-        env = (
-            os.environ | env | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(BENCHMARKS), "TEAM_FOLDER": folder}
-        )
+        path = os.pathsep.join(filter(None, [str(BENCHMARKS), os.environ.get("PYTHONPATH")]))
+        env = os.environ | env | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path, "TEAM_FOLDER": folder}
         serve = ["-m", "ranks.serve", library, self._job]
         launchers = [
             subprocess.Popen([*command, *serve], env=env, stdin=subprocess.DEVNULL, stdout=sys.stderr)

@@ -17,6 +17,10 @@ def add_common_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--without", nargs="+", choices=PEERS, default=[], help="peers to show as absent")
 
 
+def add_device_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where torch's tensors are")
+
+
 def flags(description: str | None, **amounts: tuple[Any, Any]) -> argparse.ArgumentParser:
     """Return a parser with a flag for each of `amounts`, given as its default and its value under --quick."""
     is_quick = "--quick" in sys.argv

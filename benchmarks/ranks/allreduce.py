@@ -8,19 +8,16 @@ from ranks.job import TimedJob
 class Job(TimedJob):
     def prepare(self, kind: str, size: int) -> None:
         """Make the work named `kind`, on a "tensor" or an "array" of `size` bytes, and check its result."""
+        pattern = np.resize(np.arange(1, 1010, dtype=np.float32), size // 4)
+        data = pattern * (self.group.rank + 1)
         if kind == "tensor":
             import torch
 
-            data = torch.empty(size // 4)
-            values = data.numpy()
-        else:
-            data = values = np.empty(size // 4, np.float32)
+            data = torch.tensor(data, device=self.device)
         work = self.works[kind] = self.group.summing(data)
 
-        pattern = np.resize(np.arange(1, 1010, dtype=np.float32), len(values))
-        np.multiply(pattern, self.group.rank + 1, out=values)
         work()
         pattern *= sum(range(self.group.size + 1))
-        if not np.array_equal(values, pattern):
+        if not np.array_equal(data.cpu() if kind == "tensor" else data, pattern):
             raise RuntimeError(f"{self.group.library} gave a wrong sum of {size} bytes")
-        values[:] = 0  # so that repeated sums stay finite
+        data[:] = 0  # so that repeated sums stay finite

@@ -1,6 +1,7 @@
 """A training step: alone, under a library's `DistributedOptimizer`, and under DDP."""
 
 import importlib
+import inspect
 
 import torch
 from torch import nn
@@ -11,23 +12,25 @@ from ranks.libraries import start_torch_distributed
 from ranks.workloads import WORKLOADS, Workload
 
 # With none of these does DDP send buffers, which `DistributedOptimizer` does not either.
-_PLAIN = {"forward_sync_buffers": False}
+_TAKES = inspect.signature(DistributedDataParallel).parameters
+_PLAIN = {"forward_sync_buffers" if "forward_sync_buffers" in _TAKES else "broadcast_buffers": False}
 _STATIC = _PLAIN | {"gradient_as_bucket_view": True, "static_graph": True}
-DDP_SETTINGS = {"DDP": _PLAIN, "static DDP": _STATIC, "batched DDP": _STATIC | {"batched_grad_copy": True}}
+_BATCHED = _STATIC | ({"batched_grad_copy": True} if "batched_grad_copy" in _TAKES else {})
+DDP_SETTINGS = {"DDP": _PLAIN, "static DDP": _STATIC, "batched DDP": _BATCHED}
 
 
 class Trainer:
-    def __init__(self, workload: Workload, rank: int) -> None:
+    def __init__(self, workload: Workload, rank: int, device: str) -> None:
         torch.manual_seed(0)
-        self.model = workload.model()
+        self.model = workload.model().to(device)
         self.optimizer = workload.optimizer(self.model.parameters())
         self.rank = rank
         torch.manual_seed(rank + 1)
         rows = workload.batch_shape[0]
-        self.inputs = torch.randn(workload.batch_shape)
+        self.inputs = torch.randn(workload.batch_shape, device=device)
         self.labels = (
             torch.randint(workload.categories, (rows,)) if workload.categories else torch.randn(rows, 1)
-        )
+        ).to(device)
         self.loss = nn.functional.cross_entropy if workload.categories else nn.functional.mse_loss
 
     def __call__(self) -> None:
@@ -45,10 +48,11 @@ class Job(TimedJob):
     def prepare(self, model: str, works: list[str]) -> None:
         """Make each of `works`: "floor", "optimizer" or a setting of DDP. Check those that communicate."""
         workload = WORKLOADS[model]
-        by_rank = [Trainer(workload, rank).first_gradients() for rank in range(self.group.size)]
+        torch.backends.cudnn.deterministic = True  # so that the check's gradients repeat
+        by_rank = [Trainer(workload, rank, self.device).first_gradients() for rank in range(self.group.size)]
         average = torch.stack(by_rank).mean(0)
         for work in works:
-            trainer = self.works[work] = Trainer(workload, self.group.rank)
+            trainer = self.works[work] = Trainer(workload, self.group.rank, self.device)
             if work == "optimizer":
                 hvd = importlib.import_module(f"{self.group.library}.torch")
                 named = trainer.model.named_parameters(prefix=model)

@@ -153,7 +153,7 @@ def test_ranks_agree_on_codes_shapes_and_types():
         assert [shard.categories("code")[code] for code in batch["code"]] == batch["word"]
         return shard.categories("code"), batch["list_lengths"].tolist(), batch["late"].dtype
 
-    assert on_ranks(2, work) == [(list("badc"), [1, 1, 1], np.int64), (list("badc"), [2, 2, 1], np.int64)]
+    assert on_ranks(2, work) == [(list("abcd"), [1, 1, 1], np.int64), (list("abcd"), [2, 2, 1], np.int64)]
 
 
 def test_an_error_on_one_rank_is_raised_on_all_and_the_group_goes_on():

@@ -142,7 +142,7 @@ def test_finished_epochs_survive_a_failure(tmp_path, scheme):
     ("spoil", "ranks", "message"),
     [
         (lambda loss: loss * np.nan, 2, "^rank 1 .*the loss is nan at step 1 of epoch 2"),
-        (lambda loss: (loss * 0).sqrt(), 1, "^rank 0 .*'bias' is not finite after step 1 of epoch 2"),
+        (lambda loss: (loss * 0).sqrt(), 1, "^rank 0 .*'weight' is not finite after step 1 of epoch 2"),
     ],
     ids=["loss", "gradient"],
 )

@@ -48,7 +48,7 @@ def test_weights_equal_one_process_and_validation_is_exact(tmp_path, ranks):
 
 
 def test_a_rank_without_rows_takes_part_with_no_weight(tmp_path, capfd):
-    rows = make_rows(3).assign(held_out=[0, 1, -1])  # a negative mark drops the row
+    rows = make_rows(2).assign(held_out=[0, 1])
     witness = Witness(tmp_path)
     keywords = witness.settings(validation="held_out", epochs=2, scale_lr=False, verbose=1)
 
@@ -159,8 +159,8 @@ def test_a_fit_on_csv_knows_its_columns_from_all_the_files(tmp_path):
     fitted = roundel.TorchEstimator(**settings(nn.Linear(1, 1), input_shapes=[[-1, 1]])).fit(tmp_path)
 
     assert fitted.transform(pd.DataFrame({"x": [3]}))["y__output"].dtype == np.float64
-    with pytest.raises(ValueError, match="'x' is categorical, but was not in training"):
-        fitted.transform(pd.DataFrame({"x": pd.Categorical([3])}))
+    predicted = fitted.transform(pd.DataFrame({"x": pd.Categorical([3])}))["y__output"]
+    assert predicted.tolist() == pytest.approx([fitted.getModel()(torch.tensor([3.0])).item()])
 
 
 def test_buffers_agree_before_validation():

@@ -110,7 +110,7 @@ def test_what_format_1_stored_keeps_its_codes(tmp_path):
     """Its codes went by first appearance, also for numbers. A checkpoint had only their count and digest."""
     estimator, table = mirror(store=tmp_path, run_id="run"), rows([30, 10], [0, 1])
     estimator.fit(table)
-    path = tmp_path / "runs" / "run" / "checkpoint.pt"
+    path = tmp_path / "runs" / "run" / "checkpoint"
     saved = torch.load(path, weights_only=False)
     position = json.loads(saved["roundel"])
     del position["identity"]

@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from torch import nn
@@ -111,7 +112,7 @@ def test_only_the_same_fit_is_resumed(tmp_path):
         f"optimizer.*lr.* was {RATE}, and is now 0.5": (estimator(lr=0.5), rows),
         "optimizer.*Adam": (estimator(kind=torch.optim.Adam), rows),
         "scheduler.*gamma.* was 0.5, and is now 0.9": (estimator(gamma=0.9), rows),
-        "scheduler": (estimator(gamma=None), rows),
+        "initial_lr": (estimator(gamma=None), rows),
     }
     for difference, (other, its_rows) in refusals.items():
         with pytest.raises(ValueError, match=f"cannot resume run_id 'run'.*{difference}"):
@@ -135,7 +136,10 @@ def test_an_interrupted_warm_start_is_resumed_only_by_the_same_fit(tmp_path, the
     if then == "the same":
         fitted, (right, _) = warm.fit(others), descend(others, 3, start)
     else:
-        fitted, (right, _) = warm.fit(iter([ROWS])), descend(ROWS, 3, descend(others, 1, start)[0])
+        fitted, (right, _) = (
+            warm.fit(pa.Table.from_pandas(ROWS).to_reader()),
+            descend(ROWS, 3, descend(others, 1, start)[0]),
+        )
     np.testing.assert_allclose(framework.weights(fitted), right, rtol=1e-5)
 
 

@@ -193,12 +193,15 @@ class TestTransform(TransformContract):
         return spark
 
 
-def test_resuming_on_other_workers_warns_that_the_split_moves(spark, tmp_path, capfd):
-    df = partitioned(spark, make_rows(20), [9, 5, 6])
-    estimator = TorchEstimator(**settings(validation=0.3, store=tmp_path, run_id="run"))
-    for workers, warns in [(2, False), (2, False), (1, True)]:
-        estimator.setNumProc(workers).fit(df)
-        assert ("trained on 2 worker(s) and this fit has 1" in capfd.readouterr().err) == warns
+def test_a_run_keeps_its_validation_rows_on_other_workers_and_partitions(spark, tmp_path):
+    rows, held_out = make_rows(20), []
+    for workers, sizes in [(2, [9, 5, 6]), (1, [20]), (2, [1, 19])]:
+        witness = Witness(tmp_path / f"notes{len(held_out)}")
+        run = {"validation": 0.3, "store": tmp_path, "run_id": "run", "num_proc": workers}
+        TorchEstimator(**witness.settings(**run)).fit(partitioned(spark, rows, sizes))
+        held_out.append(witness.ids("validation"))
+        assert sorted(held_out[-1] + witness.ids("train")) == list(range(20))
+    assert held_out[0] and held_out == [held_out[0]] * 3
 
 
 def test_a_tuner_cannot_chain_its_fits_through_one_run(spark, tmp_path):

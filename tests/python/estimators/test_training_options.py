@@ -68,7 +68,7 @@ def test_accumulation_over_uneven_ranks_applies_the_remainder(custom):
             optimizer.zero_grad()
             for batch in update:
                 (loss := loss_on(model, batch) / 2).backward()
-                loss_sum += loss.item() * len(batch)
+                loss_sum += 2 * loss.item() * len(batch)
             optimizer.step()
         assert entry["train"]["loss"] == pytest.approx(loss_sum / 9, rel=1e-5)
         assert entry["train"]["all_metrics"] == [{"group_0_y": pytest.approx(rows["y"].mean(), rel=1e-5)}]

@@ -241,3 +241,62 @@ def test_collectives_and_refusals():
             trainer(sync_batchnorm=True).fit(Line(), iter([]))
 
     run_ranks(work)
+
+
+def test_scale_lr_multiplies_the_rate_of_a_group_that_is_added_later_once():
+    class Thawing(L.pytorch.callbacks.BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(module.first)
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(module.first, optimizer, initial_denom_lr=10)
+
+    class Sliding(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = (nn.Embedding.from_pretrained(torch.zeros(1, 1), False) for _ in "ab")
+
+        def training_step(self, batch):
+            return -(self.first.weight + self.last.weight).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.last.parameters(), lr=1)
+
+    def work(rank, size):
+        strategy, model = roundel.lightning.RoundelStrategy(scale_lr=True), Sliding()
+        trainer(strategy=strategy, max_epochs=3, callbacks=[Thawing()]).fit(model, [torch.zeros(1)])
+        return model.first.weight.item(), model.last.weight.item()
+
+    assert run_ranks(work) == [pytest.approx((2 * 2 * 0.1, 3 * 2 * 1))] * 2
+
+
+def test_batches_are_weighed_by_their_rows_whatever_comes_first_in_them():
+    class Nested(Line):
+        def training_step(self, batch):
+            return self.loss(batch[1])
+
+    rows = make_rows(8)
+
+    def work(rank, size):
+        own = as_batch([rows[:2], rows[2:]][rank])
+        trainer().fit(model := Nested(), DataLoader([(torch.empty(0), own)], batch_size=None))
+        return model.layer
+
+    for layer in run_ranks(work):
+        assert_same_weights(layer, train_alone(Line(), [as_batch(rows)], RATE).layer)
+
+
+def test_one_rank_may_skip_a_step():
+    class Choosy(Line):
+        def training_step(self, batch):
+            return self.loss(batch) if self.global_rank == 0 else None
+
+    rows = make_rows(8)
+
+    def work(rank, size):
+        trainer().fit(model := Choosy(), iter([as_batch(rows[4 * rank : 4 * rank + 4])]))
+        return model.layer
+
+    for layer in run_ranks(work):
+        assert_same_weights(layer, train_alone(Line(), [as_batch(rows[:4])], RATE / 2).layer)

@@ -233,4 +233,8 @@ add(
 )
 add("a callback of the user's", lambda: (mlp(), [Growing()]))
 add("a callback that freezes", lambda: (compiled(mlp(), run_eagerly=True), [Freezing()]))
-add("SwapEMAWeights", lambda: (CASES["use_ema"](), [callbacks.SwapEMAWeights(swap_on_epoch=True)]), resumes=False)
+add(
+    "SwapEMAWeights",
+    lambda: (CASES["use_ema"](), [callbacks.SwapEMAWeights(swap_on_epoch=True)]),
+    resumes=False,
+)

@@ -23,6 +23,7 @@ from pathlib import Path
 import cloudpickle
 import pytest
 
+from roundel import _pickling
 from support import forked_workers
 
 
@@ -52,7 +53,7 @@ def run_ranks(fn, size, *args, env=None, hosts=None, init=True, may_die=(), time
     if (module := sys.modules.get(fn.__module__)) and "test_" in fn.__module__:
         cloudpickle.register_pickle_by_value(module)
     job = {
-        "call": cloudpickle.dumps((fn, args)),
+        "call": _pickling.dumps((fn, args)),
         "size": size,
         "secret": secrets.token_bytes(16),
         "init": init,
