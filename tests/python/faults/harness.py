@@ -8,6 +8,7 @@ import os
 import pickle
 import signal
 import subprocess
+import sys
 import time
 import traceback
 import zipfile
@@ -175,6 +176,7 @@ def _be_driver(trap, cluster):
     if scenario.fault == "cut":
         cluster.spread_jobs(_host_numbers(scenario))
     if scenario.job == "function":
+        sys.executable = os.path.join(sys.prefix, "bin", "python")  # a warm one's children have another group
         return Ending.of(lambda: roundel.run(programs.balance_and_reduce, (trap,), num_proc=scenario.size))
     if scenario.phase == "rendezvous":
         programs.arm_before_init(trap)

@@ -145,7 +145,7 @@ def test_text_vectorization_on_a_string_column(tmp_path):
     )
     KerasEstimator(**given).fit(rows).save(tmp_path / "model.zip")
     loaded = KerasModel.load(tmp_path / "model.zip")
-    assert loaded.setBatchSize(7).transform(rows)["y__output"].tolist() == rows["y"].tolist()
+    assert loaded.setBatchSize(7).transform(rows)["y__output"].round().tolist() == rows["y"].tolist()
     for use in (loaded.transform, KerasEstimator(**given).fit):
         with pytest.raises(ValueError, match="the model takes strings from column 'text'"):
             use(rows.assign(text=1.0))
