@@ -80,7 +80,7 @@ demo: $(VENV)/.built $(if $(or $(JAVA_HOME),$(shell command -v java)),$(VENV)/.s
 	@$(BIN)/python examples/demo.py
 
 # The C++ tests and clang-tidy share one build folder.
-build/cpp/build.ninja: $(VENV)/.requirements
+build/cpp/build.ninja: $(VENV)/.base
 	@scripts/require googletest
 	cmake -S . -B build/cpp -G Ninja -DROUNDEL_TESTS=ON -DROUNDEL_PYTHON=ON -DROUNDEL_WERROR=ON \
 	  -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE)

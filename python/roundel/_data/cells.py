@@ -95,7 +95,7 @@ def from_cells(cells: Sequence[Any], from_pandas: bool) -> pa.Array:
     first = next((cell for cell in cells if not _is_missing(cell)), None)
     if type(first).__name__ in ("DenseVector", "SparseVector"):  # What Spark's toPandas() leaves.
         return pa.array([None if _is_missing(cell) else _vector_fields(cell) for cell in cells], _VECTOR)
-    if isinstance(first, _TIMES) and getattr(cells, "dtype", object) == np.object_:
+    if isinstance(first, _TIMES) and getattr(cells, "dtype", np.object_) == np.object_:
         return _of_times(cells, from_pandas)
     if getattr(first, "ndim", 0) == 0 or getattr(first, "dtype", None) == np.object_:
         return _of_objects(cells, from_pandas)

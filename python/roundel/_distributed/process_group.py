@@ -112,9 +112,10 @@ class RoundelProcessGroup(_Descriptions):
         if self._one_host and called_by_backward() and is_bucket(tensors, opts):
             return profiled("all_reduce", Bucket(self._queue, self._native, tensors).start)
         tensors = _listed(tensors)
-        if len(tensors) != 1:
-            raise ValueError(f"allreduce takes one tensor, not {len(tensors)}; see allreduce_coalesced")
-        work = self._start("all_reduce", self._operations.allreduce(tensors, _op(opts, op)), opts, tensors)
+        action = self._operations.allreduce(tensors[:1], op := _op(opts, op))
+        if len(tensors) > 1:
+            action = gaps.for_several(action, tensors, gaps.fold_of(op))
+        work = self._start("all_reduce", action, opts, tensors)
         return typed(work) if tensors[0].dtype is torch.float16 and called_by_reducer() else work
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Outcome:
@@ -130,7 +131,10 @@ class RoundelProcessGroup(_Descriptions):
 
     def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None, *, root: int = 0) -> Outcome:
         tensors = _listed(tensors)
-        return self._start("broadcast", self._operations.broadcast(tensors, _root(opts, root)), opts, tensors)
+        action = self._operations.broadcast(tensors[:1], _root(opts, root))
+        if len(tensors) > 1:
+            action = gaps.for_several(action, tensors, lambda each: each[getattr(opts, "rootTensor", 0)])
+        return self._start("broadcast", action, opts, tensors)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Outcome:
         if isinstance(inputs, torch.Tensor):

@@ -101,7 +101,7 @@ def test_the_first_cell_does_not_decide_what_times_are():
     day, noon = dt.date(2020, 1, 1), dt.datetime(2020, 1, 2, 12)
     assert values(pd.DataFrame({"c": [day, noon]})) == [dt.datetime(2020, 1, 1), noon]
     with pytest.raises(ValueError, match="times beside values of type int"):
-        roundel.Shard({"c": [noon, 5]}).loader(1, ["c"])
+        whole({"c": [noon, 5]}, ["c"])
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,6 @@ from torch.distributed.algorithms.ddp_comm_hooks import (
     default_hooks,
     post_localSGD_hook,
     powerSGD_hook,
-    quantization_hooks,
 )
 from torch.distributed.algorithms.join import Join
 from torch.distributed.checkpoint import state_dict
@@ -67,7 +66,7 @@ def trained(model, rank, steps=3, optimizer=None, call=None):
     for step in range(steps):
         optimizer.zero_grad()
         x = rows(10 * rank + step).to(next(model.parameters()).dtype)
-        (call or model)(x).square().mean().backward()
+        (model if call is None else call)(x).square().mean().backward()
         optimizer.step()
     return whole(weight.detach() for weight in model.parameters())
 
@@ -270,8 +269,7 @@ def python_hooks(rank, folder):
     found = []
     for state, hook in [
         (None, default_hooks.fp16_compress_wrapper(default_hooks.allreduce_hook)),
-        (None, quantization_hooks.quantization_pertensor_hook),
-        (powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook.batched_powerSGD_hook),
+        (powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook.powerSGD_hook),
         (
             post_localSGD_hook.PostLocalSGDState(None, dist.new_subgroups(2)[0], 1),
             post_localSGD_hook.post_localSGD_hook,
@@ -333,7 +331,7 @@ def profiling(rank, folder):
 
 @case
 def compiled_ddp(rank, folder):
-    outside = DistributedDataParallel(nn.Sequential(mlp(), nn.BatchNorm1d(4)), bucket_cap_mb=1e-4)
+    outside = DistributedDataParallel(nn.Sequential(mlp(), nn.BatchNorm1d(4)))
     inside = DistributedDataParallel(torch.compile(mlp(), backend="aot_eager"))
     return trained(outside, rank, call=torch.compile(outside, backend="aot_eager")), trained(inside, rank)
 

@@ -44,10 +44,8 @@ def test_in_metrics(workers):
     for entry in roundel.TorchEstimator(**keywords).fit(ROWS).getHistory():
         for side, held in [("train", False), ("validation", True)]:
             assert entry[side]["all_metrics"] == [
-                {
-                    "group_0_y": figure(binary_auroc, model, held),
-                    "group_1_y": figure(binary_accuracy, model, held),
-                }
+                {"group_0_y": figure(binary_auroc, model, held)},
+                {"group_1_y": figure(binary_accuracy, model, held)},
             ]
 
 

@@ -92,8 +92,9 @@ def test_a_lightning_model_of_format_1_is_loaded():
 
 
 @pytest.mark.oldest
-def test_a_stage_of_format_1_is_loaded(spark):
-    stage = roundel.spark.torch.TorchModel.load(str(FIXTURE.with_name("spark-torch-model-1")))
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stage_of_each_format_is_loaded(spark, version):
+    stage = roundel.spark.torch.TorchModel.load(str(FIXTURE.with_name(f"spark-torch-model-{version}")))
     assert stage.transform(spark.sql("select array(1, 10) x")).first().y__output == 24
 
 

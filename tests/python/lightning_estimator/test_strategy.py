@@ -280,7 +280,7 @@ def test_batches_are_weighed_by_their_rows_whatever_comes_first_in_them():
 
     def work(rank, size):
         own = as_batch([rows[:2], rows[2:]][rank])
-        trainer().fit(model := Nested(), DataLoader([(torch.empty(0), own)], batch_size=None))
+        trainer().fit(model := Nested(), iter([(torch.empty(0), own)]))
         return model.layer
 
     for layer in run_ranks(work):

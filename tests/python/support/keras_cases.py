@@ -149,7 +149,7 @@ class Projecting(TwoLayers):
     def __init__(self, **options):
         super().__init__(**options)
         self.fixed = np.random.default_rng(np.random.randint(99)).normal(size=(3, 3)).astype(np.float32)
-        self.shift = keras.random.normal((3,))
+        self.shift = keras.random.normal((3,), seed=np.random.randint(99))
         self.steps = [ops.sin]
         self._gain = 1.0
 
