@@ -1,9 +1,11 @@
 """The generators that a Keras model can draw from."""
 
 import contextlib
+import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import keras
 import numpy as np
 from keras.src.random.seed_generator import global_seed_generator
 
@@ -23,6 +25,22 @@ def seeded(seed: int) -> Iterator[None]:
         yield
     finally:
         of_keras.assign(before)
+
+
+@contextlib.contextmanager
+def unrelated() -> Iterator[None]:
+    """Draw numbers that no seed of the user's gives, and leave the generators as they were."""
+    of_keras, seed = global_seed_generator().state, secrets.randbits(31)
+    before = arrays.to_array(of_keras)
+    with generators.borrowed(), backend.on(None):
+        of_keras.assign([seed, 0])
+        generators.seed(seed)
+        if keras.backend.backend() == "torch":  # TensorFlow's seed could not be put back
+            backend.seed(seed)
+        try:
+            yield
+        finally:
+            of_keras.assign(before)
 
 
 def diverge(model: Any, seed: int) -> None:

@@ -16,7 +16,7 @@ import keras
 import numpy as np
 
 from roundel import _pickling
-from roundel._estimator.keras import arrays, configs, optimizers, patches, reductions
+from roundel._estimator.keras import arrays, configs, optimizers, patches, randomness, reductions
 from roundel._runtime.compression import BY_PUBLIC_NAME
 
 _CODE, _MODEL = "code.pkl", "model.keras"
@@ -71,7 +71,8 @@ class Freezer:
         self._keys: dict[int, reductions.Key] = {}
         if isinstance(model := values.get("model"), keras.Model):
             self._values[_COMPILED] = compile_arguments(model) if compiled else None
-            self._take(self._values.pop("model"), values.get("custom_objects") or {})
+            with randomness.unrelated():  # so that what a constructor draws shows as a difference
+                self._take(self._values.pop("model"), values.get("custom_objects") or {})
             self._keys = reductions.keys_of(model)
 
     def _take(self, model: Any, custom_objects: Mapping[str, Any]) -> None:
