@@ -20,9 +20,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Threads REQUIRED)
-find_package(OpenSSL COMPONENTS Crypto)
+find_package(OpenSSL 3 COMPONENTS SSL Crypto)
 if(NOT OpenSSL_FOUND)
-  message(FATAL_ERROR "OpenSSL's headers are missing: install libssl-dev (Debian) or openssl-devel (Fedora).")
+  message(FATAL_ERROR "OpenSSL 3's headers are missing: install libssl-dev (Debian) or openssl-devel (Fedora).")
 endif()
 
 if(ROUNDEL_SANITIZE)
@@ -39,7 +39,7 @@ add_library(roundel::roundel ALIAS roundel)
 target_compile_features(roundel PUBLIC cxx_std_20)
 target_include_directories(roundel PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                           $<INSTALL_INTERFACE:include> PRIVATE src)
-target_link_libraries(roundel PRIVATE OpenSSL::Crypto Threads::Threads)
+target_link_libraries(roundel PRIVATE OpenSSL::SSL OpenSSL::Crypto Threads::Threads)
 # Without contraction, ranks that pick different vector instructions still compute the same bits.
 target_compile_options(roundel PRIVATE -ffp-contract=off -fopenmp-simd -fvisibility=hidden)
 roundel_warnings(roundel)

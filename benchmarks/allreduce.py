@@ -81,13 +81,27 @@ def on_one_host(lineup: Lineup, options: argparse.Namespace) -> None:
 def over_tcp(lineup: Lineup, options: argparse.Namespace) -> None:
     hosts = lineup.enter_context(bridged_hosts(RANKS))
     roundel = lineup.roundel(hosts=hosts)
-    contenders = {"Roundel": (roundel, "tensor"), "Gloo": (lineup.gloo(hosts=hosts), "tensor")}
+    contenders = {
+        "Roundel": (roundel, "tensor"),
+        "In the clear": (lineup.roundel(hosts=hosts, ROUNDEL_ENCRYPT="0"), "tensor"),
+        "Gloo": (lineup.gloo(hosts=hosts), "tensor"),
+    }
     rows = []
     for size in options.sizes:
         times = measure(contenders, size, options, hosts)
-        target = Target("at least", 5) if size <= SMALL else NO_SLOWER
-        rows.append([label(size), micros(times["Roundel"]), *beside(times, "Gloo", target)])
-    print_table(["Size", "Roundel, µs", *headings("Gloo")], rows, f"Medians of {options.turns} turns.")
+        target = Target("at least", 5) if size <= SMALL else Target("at least", 0.8)
+        clear = times["In the clear"]
+        rows.append(
+            [
+                label(size),
+                micros(times["Roundel"]),
+                *beside(times, "Gloo", target),
+                micros(clear),
+                ratio(times.get("Gloo"), clear),
+            ]
+        )
+    header = ["Size", "Roundel, µs", *headings("Gloo"), "`ROUNDEL_ENCRYPT=0`, µs", "Its speed-up"]
+    print_table(header, rows, f"Medians of {options.turns} turns. Gloo does not encrypt.")
 
 
 def crowded(lineup: Lineup, options: argparse.Namespace) -> None:

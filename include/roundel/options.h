@@ -44,6 +44,11 @@ struct Options {
   /// Whether share_address returns only once every rank has called it. From then on a rank that does not
   /// appear is lost after `timeout`, not after `start_timeout`.
   bool share_address_gathers = false;
+  /// If two ranks both turn this off, tensors travel between them in the clear. Bytes, which may be pickles,
+  /// stay encrypted in an allgather, a broadcast or an alltoall, and so do letters and control messages.
+  bool encrypt = true;
+  /// The cores that a container's quota pays for, or zero. Ranks that outnumber them do not spin.
+  std::uint32_t core_quota = 0;
 };
 
 }  // namespace roundel

@@ -9,8 +9,5 @@ target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(_core PRIVATE roundel)
 # A static libcrypto, as in release wheels, then neither replaces nor calls into another one in the process.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
-if(OPENSSL_USE_STATIC_LIBS AND OPENSSL_VERSION VERSION_LESS 3)
-  message(FATAL_ERROR "OpenSSL ${OPENSSL_VERSION} is not under the licence in THIRD_PARTY_NOTICES: use OpenSSL 3.")
-endif()
 roundel_warnings(_core)
 install(TARGETS _core LIBRARY DESTINATION roundel COMPONENT python)

@@ -50,6 +50,7 @@ class Alarm {
 
 void bind_background(nb::module_& module) {
   module.def("mark_background_thread", runtime::mark_background_thread);
+  module.def("mark_helper_thread", runtime::mark_helper_thread);
   module.def("seconds_in_calls", runtime::seconds_in_calls);
   nb::class_<Alarm>(module, "Alarm")
       .def(nb::init<>())

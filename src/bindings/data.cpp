@@ -46,6 +46,23 @@ class Exported {
   nb::object capsules_;
 };
 
+// Whether more than `levels` lists, dicts or arrays of objects lie within each other here.
+bool nests_deeper(nb::handle value, int levels) {
+  PyObject* const raw = value.ptr();
+  if (PyFloat_CheckExact(raw) || PyLong_CheckExact(raw) || PyUnicode_CheckExact(raw)) return false;
+  const bool is_plain = PyList_Check(raw) || PyTuple_Check(raw) || PyDict_Check(raw) || PyAnySet_Check(raw);
+  if (!is_plain) {
+    const nb::object dtype = nb::getattr(value, "dtype", nb::none());
+    if (!nb::bool_(nb::getattr(dtype, "hasobject", nb::none())) || !nb::hasattr(value, "__len__"))
+      return false;
+  }
+  if (levels == 0) return true;
+  for (const nb::handle item : PyDict_Check(raw) ? value.attr("values")() : nb::borrow(value)) {
+    if (nests_deeper(item, levels - 1)) return true;
+  }
+  return false;
+}
+
 nb::dict profile(nb::handle array) {
   const Exported exported(array);
   const data::Profile found = data::profile_of(exported.column());
@@ -94,6 +111,7 @@ void bind_rows(nb::module_& module) {
   }
   module.attr("DTYPES") = dtypes;
   module.def("profile", &profile, "array"_a);
+  module.def("nests_deeper", &nests_deeper, "value"_a, "levels"_a);
   module.def("trim_heap", &data::trim_heap);
 
   nb::class_<data::Field>(module, "Field")

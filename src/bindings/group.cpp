@@ -57,6 +57,8 @@ void construct(Group* self, nb::handle launch, nb::handle settings) {
       .check_interrupt = signal_check(),
       .ports = nb::cast<std::vector<std::uint16_t>>(settings.attr("ports")),
       .share_address_gathers = nb::cast<bool>(launch.attr("gathers")),
+      .encrypt = nb::cast<bool>(settings.attr("encrypt")),
+      .core_quota = nb::cast<std::uint32_t>(settings.attr("core_quota")),
   };
   const GilRelease unlocked;
   new (self) Group(std::move(options));

@@ -11,6 +11,7 @@ constexpr std::size_t kSmallestShuttled = std::size_t{16} << 10;
 }  // namespace
 
 void Communicator::begin(std::uint64_t digest, bool willing) {
+  fabric_.set_private(false);
   digest_ = digest;
   willing_ = willing;
   agreed_ = false;

@@ -22,6 +22,8 @@ class Communicator {
   /// Checks the digests, unless an earlier call in this round has. It is also a barrier.
   [[nodiscard]] bool agree();
   bool agreed() const { return agreed_; }
+  /// After agree(): the rest of the round is encrypted, whatever the options say.
+  void keep_private() { fabric_.set_private(true); }
 
   [[nodiscard]] bool allreduce(const Reduction& reduction, const std::byte* input, std::byte* output,
                                std::size_t count);

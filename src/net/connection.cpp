@@ -4,13 +4,12 @@
 #include <cstdint>
 
 #include "base/text.h"
-#include "net/socket.h"
 #include "roundel/error.h"
 
 namespace roundel::net {
 
 pollfd Connection::interest() const {
-  return {socket_.get(), static_cast<short>(unsent_.empty() ? POLLIN : POLLIN | POLLOUT), 0};
+  return {stream_.socket().get(), static_cast<short>(unsent_.empty() ? POLLIN : POLLIN | POLLOUT), 0};
 }
 
 void Connection::send(std::string_view message) {
@@ -21,9 +20,12 @@ void Connection::send(std::string_view message) {
 }
 
 bool Connection::flush() {
-  if (unsent_.empty()) return true;
-  // A broken connection is left for receive() to notice: the peer's last words may still be unread.
-  unsent_.erase(0, send_some(socket_, std::as_bytes(std::span(unsent_))).value_or(unsent_.size()));
+  ConstBytes rest = std::as_bytes(std::span(unsent_));
+  for (std::size_t sent = 1; sent != 0 && !rest.empty(); rest = rest.subspan(sent)) {
+    // A broken connection is left for receive() to notice: the peer's last words may still be unread.
+    sent = open() ? stream_.send(rest).value_or(rest.size()) : rest.size();
+  }
+  unsent_.erase(0, unsent_.size() - rest.size());
   return unsent_.empty();
 }
 
@@ -41,17 +43,17 @@ std::optional<std::string> Connection::receive() {
     }
     if (!open()) return std::nullopt;
     std::array<char, 8192> buffer;
-    const auto received = receive_some(socket_, std::as_writable_bytes(std::span(buffer)));
-    if (!received) socket_.reset();
+    const auto received = stream_.receive(std::as_writable_bytes(std::span(buffer)));
+    if (!received) stream_ = {};
     if (received.value_or(0) == 0) return std::nullopt;
     unread_.append(buffer.data(), *received);
   }
 }
 
 void Connection::close(Deadline deadline) {
-  pollfd entry{socket_.get(), POLLOUT, 0};
+  pollfd entry{stream_.socket().get(), POLLOUT, 0};
   while (open() && !flush() && Clock::now() < deadline) nap({&entry, 1});
-  socket_.reset();
+  stream_ = {};
 }
 
 }  // namespace roundel::net

@@ -1,4 +1,4 @@
-// Length-prefixed control messages over a socket. No call blocks, and none is thread-safe.
+// Length-prefixed control messages over a stream. No call blocks, and none is thread-safe.
 #pragma once
 
 #include <poll.h>
@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "net/fd.h"
+#include "net/stream.h"
 #include "net/wait.h"
 
 namespace roundel::net {
@@ -17,22 +17,22 @@ inline constexpr std::size_t kMaxMessageSize = std::size_t{64} << 20;
 class Connection {
  public:
   Connection() = default;
-  explicit Connection(Fd socket) : socket_(std::move(socket)) {}
+  explicit Connection(Stream stream) : stream_(std::move(stream)) {}
 
   /// False once the other end has closed. Messages that arrived before that can still be read.
-  bool open() const { return static_cast<bool>(socket_); }
+  bool open() const { return static_cast<bool>(stream_); }
   pollfd interest() const;
 
   void send(std::string_view message);
   /// Sends what the socket had no room for. Returns whether all is sent.
   bool flush();
-  /// The next whole message, if one has arrived. Throws roundel::Error for an oversized one.
+  /// The next whole message, if one has arrived. Throws roundel::Error for an oversized or altered one.
   std::optional<std::string> receive();
   /// Gives unsent messages until the deadline to leave, then closes.
   void close(Deadline deadline);
 
  private:
-  Fd socket_;
+  Stream stream_;
   std::string unsent_;
   std::string unread_;
 };

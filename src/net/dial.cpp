@@ -1,8 +1,10 @@
 #include "net/dial.h"
 
+#include <array>
 #include <cerrno>
 #include <charconv>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 #include "base/text.h"
@@ -48,7 +50,7 @@ class Dialler {
     } while (!rest.empty());
   }
 
-  Fd run() {
+  Stream run() {
     for (Line& line : lines_) ring(line);
     do {
       std::vector<pollfd> fds;
@@ -64,7 +66,8 @@ class Dialler {
       if (!hopeful) break;
       nap(fds, wake - Clock::now());
       for (std::size_t i = 0; i < lines_.size(); ++i) {
-        if (fds[i].revents != 0 && greeted(lines_[i]) && prove(lines_[i])) return std::move(lines_[i].socket);
+        if (fds[i].revents == 0 || !greeted(lines_[i])) continue;
+        if (Stream stream = secure(lines_[i])) return stream;
       }
       if (check_) check_();
     } while (Clock::now() < deadline_);
@@ -101,24 +104,34 @@ class Dialler {
     return true;
   }
 
-  bool prove(Line& line) const {
-    const Answer answer = make_answer(call_.secret, line.greeting, call_.purpose);
-    bool open = send_some(line.socket, bytes_of(answer)) == sizeof answer;
-    Proof proof{};
-    for (Bytes rest = writable_bytes_of(proof); open && !rest.empty();) {
-      std::optional<std::size_t> received;
-      if (wait_readable(line.socket.get(), deadline_, check_)) received = receive_some(line.socket, rest);
-      open = received.has_value();
-      rest = rest.subspan(received.value_or(0));
+  Stream secure(Line& line) const {
+    auto tls = std::make_shared<Tls>(call_.secret, line.greeting, call_.purpose);
+    std::array<std::byte, 4096> buffer;
+    for (std::optional<std::size_t> received = 0; received; received = await(line, buffer)) {
+      const Tls::Progress progress = tls->shake(std::span(buffer).first(*received));
+      if (progress == Tls::Progress::kRefused) {
+        throw Error(concat(line.endpoint.text(), " has another secret: it belongs to another job, or ",
+                           "ROUNDEL_SECRET differs between hosts, or the handshake was altered on its way"));
+      }
+      const std::string said = std::exchange(tls->output(), {});
+      if (send_some(line.socket, std::as_bytes(std::span(said))) != said.size()) break;
+      if (progress == Tls::Progress::kWaiting) continue;
+      char word = 0;
+      if (!await(line, writable_bytes_of(word)) || word != kAdmitted) break;
+      return Stream::secured(std::move(line.socket), std::move(tls));
     }
-    if (!open) {
-      line.hang_up("the handshake was not completed");
-      line.turned_away = true;
-    } else if (!proof_holds(call_.secret, line.greeting, answer, proof)) {
-      throw Error(concat(line.endpoint.text(), " has another secret: it belongs to another job, or ",
-                         "ROUNDEL_SECRET differs between hosts"));
+    line.hang_up("the handshake was not completed");
+    line.turned_away = true;
+    return {};
+  }
+
+  std::optional<std::size_t> await(const Line& line, Bytes into) const {
+    std::optional<std::size_t> received = 0;
+    while (received == 0) {
+      if (!wait_readable(line.socket.get(), deadline_, check_)) return std::nullopt;
+      received = receive_some(line.socket, into);
     }
-    return open;
+    return received;
   }
 
   const Call& call_;
@@ -130,6 +143,6 @@ class Dialler {
 
 }  // namespace
 
-Fd dial(const Call& call, const Check& check) { return Dialler(call, check).run(); }
+Stream dial(const Call& call, const Check& check) { return Dialler(call, check).run(); }
 
 }  // namespace roundel::net

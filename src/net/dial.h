@@ -3,8 +3,7 @@
 
 #include <string_view>
 
-#include "net/fd.h"
-#include "net/handshake.h"
+#include "net/stream.h"
 #include "net/wait.h"
 
 namespace roundel::net {
@@ -19,8 +18,8 @@ struct Call {
   bool persist = true;
 };
 
-/// Tries all of the address's endpoints at once, so that a dead end costs no time, and proves the secret
-/// on the first to answer. Throws roundel::Error.
-Fd dial(const Call& call, const Check& check = {});
+/// Tries all of the address's endpoints at once, so that a dead end costs no time, and sets up TLS
+/// with the first to answer. Throws roundel::Error.
+Stream dial(const Call& call, const Check& check = {});
 
 }  // namespace roundel::net

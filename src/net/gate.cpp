@@ -1,8 +1,10 @@
 #include "net/gate.h"
 
+#include <array>
 #include <cerrno>
 #include <set>
 #include <stdexcept>
+#include <utility>
 
 #include "base/text.h"
 #include "net/socket.h"
@@ -14,6 +16,8 @@ namespace {
 // Past this many unfinished handshakes the oldest is dropped. A real peer then calls again.
 constexpr std::size_t kMaxCallers = 128;
 constexpr Seconds kHandshakeTime{30};
+// A caller's part of the handshake is under 2 KiB, also with a post-quantum key share.
+constexpr std::size_t kHandshakeBytes = 8192;
 
 struct Listening {
   std::span<const std::uint16_t> ports;
@@ -152,17 +156,20 @@ void Gate::greet(const Fd& listener) {
 }
 
 std::optional<Arrival> Gate::hear(Caller& caller) {
-  const auto received =
-      receive_some(caller.socket, writable_bytes_of(caller.answer).subspan(caller.received));
-  caller.received += received.value_or(0);
-  if (received && caller.received < sizeof(Answer)) return std::nullopt;
-
+  std::array<std::byte, kHandshakeBytes> buffer;
   Fd socket = std::move(caller.socket);
-  if (!received) return std::nullopt;
-  const bool holds = answer_holds(secret_, caller.greeting, caller.answer);
-  const Proof proof = holds ? make_proof(secret_, caller.greeting, caller.answer) : Proof{};
-  if (send_some(socket, bytes_of(proof)) != sizeof proof || !holds) return std::nullopt;
-  return Arrival{caller.answer.purpose, std::move(socket)};
+  const auto received = receive_some(socket, buffer);
+  caller.received += received.value_or(0);
+  if (!received || caller.received > kHandshakeBytes) return std::nullopt;
+
+  if (!caller.tls) caller.tls = std::make_shared<Tls>(secret_, caller.greeting, std::nullopt);
+  const Tls::Progress progress = caller.tls->shake(std::span(buffer).first(*received));
+  std::string reply = std::exchange(caller.tls->output(), {});
+  if (progress == Tls::Progress::kDone) reply += kAdmitted;
+  if (send_some(socket, std::as_bytes(std::span(reply))) != reply.size()) return std::nullopt;
+  if (progress == Tls::Progress::kWaiting) caller.socket = std::move(socket);
+  if (progress != Tls::Progress::kDone) return std::nullopt;
+  return Arrival{caller.tls->purpose(), Stream::secured(std::move(socket), std::move(caller.tls))};
 }
 
 }  // namespace roundel::net

@@ -8,8 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "net/fd.h"
-#include "net/handshake.h"
+#include "net/stream.h"
 #include "net/wait.h"
 
 namespace roundel::net {
@@ -29,7 +28,7 @@ struct GateOptions {
 
 struct Arrival {
   Purpose purpose;
-  Fd socket;
+  Stream stream;
 };
 
 class Gate {
@@ -51,7 +50,7 @@ class Gate {
     Fd socket;
     Greeting greeting;
     Deadline deadline;
-    Answer answer;
+    std::shared_ptr<Tls> tls;  // Made when it first speaks.
     std::size_t received = 0;
   };
 

@@ -71,7 +71,7 @@ void Hub::seat_arrivals() {
   const std::lock_guard lock(mutex_);
   for (Arrival& arrival : std::exchange(arrivals_, {})) {
     const std::int64_t rank = arrival.purpose.caller;
-    Connection connection(std::move(arrival.socket));
+    Connection connection(std::move(arrival.stream));
     const bool in_range = rank >= 0 && std::cmp_less(rank, members_.size());
     if (in_range && members_[rank].state == State::kAwaited) {
       if (!verdict_.empty()) connection.send(verdict_);

@@ -114,11 +114,14 @@ Roster Registrar::roster() const {
     int number = 0;
     std::size_t ranks = 0;
     std::set<std::uint16_t> cores;
+    std::size_t quota = 0;
   };
   std::map<int, Host> hosts;
   for (std::size_t rank = 0; rank < hellos_.size(); ++rank) {
     Host& host = hosts.try_emplace(leaders_[rank], Host{static_cast<int>(hosts.size())}).first->second;
     ++host.ranks;
+    const std::uint32_t quota = hellos_[rank].core_quota;
+    host.quota = std::max<std::size_t>(host.quota, quota != 0 ? quota : CPU_SETSIZE);
     host.cores.insert(hellos_[rank].cores.begin(), hellos_[rank].cores.end());
   }
   Roster roster;
@@ -126,14 +129,15 @@ Roster Registrar::roster() const {
     const Host& host = hosts.at(leaders_[rank]);
     Seat& seat = roster.emplace_back(hellos_[rank].seat);
     seat.host = host.number;
-    seat.crowded = host.ranks > host.cores.size();
+    seat.crowded = host.ranks > std::min(host.cores.size(), host.quota);
   }
   return roster;
 }
 
 Roster Applicant::apply(const Options& options, const Gate& gate, Uplink& uplink, const Check& check) {
-  const Seat seat{gate.address(), gate.local_address(), options.tcp_only};
-  uplink.send(encode(Topic::kHello, Hello{options.size, seat, machine_id(), allowed_cores()}));
+  const Seat seat{gate.address(), gate.local_address(), options.tcp_only, options.encrypt};
+  uplink.send(
+      encode(Topic::kHello, Hello{options.size, seat, machine_id(), allowed_cores(), options.core_quota}));
   Roster roster = await_roster(options, uplink, check);
   if (std::cmp_not_equal(roster.size(), options.size)) throw Error("the roster has the wrong size");
   if (options.rank == 0) return roster;  // Its hub has served its share of the tree.
@@ -149,7 +153,7 @@ Roster Applicant::await_roster(const Options& options, Uplink& uplink, const Che
     std::unique_lock lock(mutex_);
     changed_.wait_for(lock, kCheckInterval, [&] { return probe_ || roster_ || courier_; });
     if (roster_) return *std::move(roster_);
-    Fd courier = std::move(courier_);
+    Stream courier = std::move(courier_);
     const std::optional<std::string> probe = std::exchange(probe_, std::nullopt);
     lock.unlock();
     if (courier) return receive_roster(Connection(std::move(courier)), options, check);
@@ -167,9 +171,9 @@ void Applicant::on_probe(std::string local_address) {
   changed_.notify_all();
 }
 
-void Applicant::on_courier(Fd socket) {
+void Applicant::on_courier(Stream stream) {
   const std::lock_guard lock(mutex_);
-  courier_ = std::move(socket);
+  courier_ = std::move(stream);
   changed_.notify_all();
 }
 

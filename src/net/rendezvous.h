@@ -22,11 +22,12 @@ struct Seat {
   std::string address;
   std::string local_address;
   bool tcp_only = false;
+  bool encrypt = true;
   int host = 0;
   /// Whether its host has more ranks than they have cores to run on.
   bool crowded = false;
 
-  void fields(auto& io) { io(address, local_address, tcp_only, host, crowded); }
+  void fields(auto& io) { io(address, local_address, tcp_only, encrypt, host, crowded); }
 };
 
 using Roster = std::vector<Seat>;
@@ -39,8 +40,9 @@ struct Hello {
   Seat seat;
   std::string machine;
   std::vector<std::uint16_t> cores;
+  std::uint32_t core_quota = 0;
 
-  void fields(auto& io) { io(size, seat, machine, cores); }
+  void fields(auto& io) { io(size, seat, machine, cores, core_quota); }
 };
 
 /// The hub's side.
@@ -72,7 +74,7 @@ class Applicant {
   void on_probe(std::string local_address);
   void on_roster(Roster roster);
   /// Takes the connection on which another rank will send the roster. From any thread.
-  void on_courier(Fd socket);
+  void on_courier(Stream stream);
 
  private:
   Roster await_roster(const Options& options, Uplink& uplink, const Check& check);
@@ -81,7 +83,7 @@ class Applicant {
   std::condition_variable changed_;
   std::optional<std::string> probe_;
   std::optional<Roster> roster_;
-  Fd courier_;
+  Stream courier_;
 };
 
 }  // namespace roundel::net

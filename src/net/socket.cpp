@@ -8,6 +8,8 @@
 #include <array>
 #include <cerrno>
 
+#include "roundel/error.h"
+
 namespace roundel::net {
 namespace {
 
@@ -141,6 +143,10 @@ Fd receive_descriptor(const Fd& socket) {
   return Fd([&] {
     DescriptorMessage message;
     if (::recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC) != 1) return -1;
+    if ((message.header.msg_flags & MSG_CTRUNC) != 0) {
+      throw Error(
+          "cannot take another rank's shared memory: this process has too many open files (ulimit -n)");
+    }
     const cmsghdr* entry = CMSG_FIRSTHDR(&message.header);
     int fd = -1;
     if (entry != nullptr && entry->cmsg_type == SCM_RIGHTS) std::memcpy(&fd, CMSG_DATA(entry), sizeof fd);

@@ -31,7 +31,7 @@ std::optional<std::size_t> receive_some(const Fd& socket, Bytes into);
 
 /// Passes a descriptor over a Unix socket. Returns false if the connection is over.
 bool send_descriptor(const Fd& socket, const Fd& descriptor);
-/// Call when the socket is readable. Empty if the connection is over.
+/// Call when the socket is readable. Empty if the connection is over. Throws if there is no room for it.
 Fd receive_descriptor(const Fd& socket);
 
 }  // namespace roundel::net

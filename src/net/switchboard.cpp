@@ -28,13 +28,13 @@ void Switchboard::serve() {
       std::optional<Arrival> arrival = gate_.accept();
       if (!arrival) return;
       if (arrival->purpose.channel == kProbeChannel) {
-        answer_probe(arrival->socket);
+        answer_probe(arrival->stream.socket());
         continue;
       }
       intercept_(*arrival);
-      if (!arrival->socket) continue;
+      if (!arrival->stream) continue;
       const std::lock_guard lock(mutex_);
-      waiting_[arrival->purpose] = std::move(arrival->socket);
+      waiting_[arrival->purpose] = std::move(arrival->stream);
       arrived_.notify_all();
     } catch (const std::exception&) {
       nap({});  // Out of some resource. The caller sees its connection close, and reports that.
@@ -42,7 +42,7 @@ void Switchboard::serve() {
   }
 }
 
-Fd Switchboard::take(Purpose purpose, const Check& check) {
+Stream Switchboard::take(Purpose purpose, const Check& check) {
   for (;; check()) {
     std::unique_lock lock(mutex_);
     if (arrived_.wait_for(lock, kCheckInterval, [&] { return waiting_.contains(purpose); })) {
@@ -61,7 +61,8 @@ void Switchboard::close() {
 bool shares_host(std::string_view local_address, std::string_view secret, Seconds timeout,
                  const Check& check) {
   try {
-    const Fd socket = dial({local_address, secret, {kProbeChannel}, timeout, /*persist=*/false}, check);
+    const Fd socket =
+        dial({local_address, secret, {kProbeChannel}, timeout, /*persist=*/false}, check).release();
     if (!wait_readable(socket.get(), after(timeout), check)) return false;
     const Fd segment = receive_descriptor(socket);
     return segment && segment_size(segment) == kMagic.size() &&

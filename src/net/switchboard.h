@@ -29,7 +29,7 @@ class Switchboard {
 
   const Gate& gate() const { return gate_; }
   /// Waits for the connection that a peer has made, or will make, for this purpose.
-  Fd take(Purpose purpose, const Check& check);
+  Stream take(Purpose purpose, const Check& check);
   void close();
 
  private:
@@ -39,7 +39,7 @@ class Switchboard {
   Intercept intercept_;
   std::mutex mutex_;
   std::condition_variable arrived_;
-  std::map<Purpose, Fd> waiting_;
+  std::map<Purpose, Stream> waiting_;
   std::thread thread_;
 };
 

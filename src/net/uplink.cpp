@@ -6,8 +6,8 @@
 
 namespace roundel::net {
 
-void Uplink::start(Fd socket, Handlers handlers) {
-  connection_ = Connection(std::move(socket));
+void Uplink::start(Stream stream, Handlers handlers) {
+  connection_ = Connection(std::move(stream));
   handlers_ = std::move(handlers);
   thread_ = start_thread("roundel-uplink", [this] {
     try {

@@ -27,7 +27,7 @@ class Uplink {
   Uplink(Health& health, Seconds timeout) : health_(health), timeout_(timeout) {}
   ~Uplink() { stop(); }
 
-  void start(Fd socket, Handlers handlers);
+  void start(Stream stream, Handlers handlers);
   /// Thread-safe, and never blocks. Does nothing once stopped.
   void send(std::string_view message);
   /// Ends the group on this rank, and has the hub end it on the others.

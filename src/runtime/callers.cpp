@@ -4,6 +4,7 @@
 #include <chrono>
 #include <optional>
 #include <tuple>
+#include <utility>
 
 #include "net/fd.h"
 #include "roundel/error.h"
@@ -19,7 +20,9 @@ std::atomic<Clock::rep> ticks_in_calls = 0;
 
 struct Caller {
   Caller() { ++callers; }
-  ~Caller() { --callers; }
+  ~Caller() { stop_counting(); }
+  void stop_counting() { callers -= static_cast<unsigned>(std::exchange(counted, false)); }
+  bool counted = true;
   bool inside = false;
   std::optional<Clock::time_point> entered;
 };
@@ -56,6 +59,8 @@ OffloadScope::~OffloadScope() { offloading = false; }
 
 void mark_background_thread() { in_background = true; }
 bool is_background_thread() { return in_background; }
+
+void mark_helper_thread() { caller.stop_counting(); }
 
 void note_caller() { std::ignore = caller.inside; }
 

@@ -34,6 +34,9 @@ class OffloadScope {
 void mark_background_thread();
 bool is_background_thread();
 
+/// Declares that this thread makes calls only on behalf of another, so it will not make a missing one itself.
+void mark_helper_thread();
+
 /// The seconds that the program's own threads have spent in calls. The clock starts when it is first read, so
 /// that it costs other programs nothing.
 double seconds_in_calls();

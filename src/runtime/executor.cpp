@@ -62,6 +62,7 @@ bool Executor::run(Request& request, std::uint64_t digest, bool all_present, Res
     if (request.offload(request.tensors, all_present, result.splits)) return true;
   }
   if (plain_allreduce) return allreduce(request);
+  if (std::ranges::count(request.tensors, DType::kUInt8, &Tensor::dtype) != 0) communicator_.keep_private();
   switch (request.kind) {
     case Kind::kAllreduce:
       adasum(request);

@@ -62,17 +62,17 @@ void Mailbox::write(Outlet& outlet, int rank, const Envelope& envelope, ConstByt
     if (context_->health.has_left(rank)) throw net::left(rank).error();
   };
   if (closed_ || context_->health.troubled()) check();
-  if (!outlet.socket) outlet.socket = context_->directory->dial(rank, net::kMailChannel + rank, check);
+  if (!outlet.stream) outlet.stream = context_->directory->dial(rank, net::kMailChannel + rank, check);
   for (ConstBytes head = bytes_of(envelope); !head.empty() || !bytes.empty();) {
-    const std::optional<std::size_t> sent = net::send_some(outlet.socket, head, bytes);
+    const std::optional<std::size_t> sent = outlet.stream.send(head, bytes);
     if (!sent) transport::throw_lost(rank, check);
     const std::size_t from_head = std::min(*sent, head.size());
     head = head.subspan(from_head);
     bytes = bytes.subspan(*sent - from_head);
-    pollfd entry{outlet.socket.get(), POLLOUT, 0};
+    pollfd entry{outlet.stream.socket().get(), POLLOUT, 0};
     if (*sent != 0 || net::nap({&entry, 1})) continue;
     check();
-    if (net::is_unanswered(outlet.socket)) transport::throw_lost(rank, check);
+    if (net::is_unanswered(outlet.stream.socket())) transport::throw_lost(rank, check);
   }
 }
 
@@ -140,7 +140,7 @@ std::optional<Error> Mailbox::obstacle(const Claim& claim) {
 void Mailbox::admit(net::Arrival arrival) {
   const std::lock_guard lock(mutex_);
   if (closed_) return;
-  new_inlets_.push_back({static_cast<int>(arrival.purpose.caller), std::move(arrival.socket)});
+  new_inlets_.push_back({static_cast<int>(arrival.purpose.caller), std::move(arrival.stream)});
   if (!thread_.joinable()) thread_ = start_thread("roundel-mail", [this] { serve(); });
   bell_.ring();
 }
@@ -151,7 +151,7 @@ void Mailbox::serve() {
   try {
     while (!closed_) {
       fds.assign({{bell_.fd(), POLLIN, 0}});
-      for (const Inlet& inlet : inlets) fds.push_back({inlet.socket.get(), POLLIN, 0});
+      for (const Inlet& inlet : inlets) fds.push_back({inlet.stream.socket().get(), POLLIN, 0});
       net::nap(fds, Seconds::max());
       std::size_t position = 0;
       inlets.remove_if([&](Inlet& inlet) { return fds[++position].revents != 0 && !read(inlet); });
@@ -166,23 +166,25 @@ void Mailbox::serve() {
   }
 }
 
-// Reads what has arrived, up to the end of one letter. Returns whether the socket is still open.
+// Reads what has arrived, up to the end of a letter. Returns whether the socket is still open.
 bool Mailbox::read(Inlet& inlet) {
   for (;;) {
     const Bytes whole =
         inlet.data ? Bytes(inlet.data.get(), inlet.envelope.size) : writable_bytes_of(inlet.envelope);
     if (inlet.filled < whole.size()) {
-      const std::optional<std::size_t> size = net::receive_some(inlet.socket, whole.subspan(inlet.filled));
+      const std::optional<std::size_t> size = inlet.stream.receive(whole.subspan(inlet.filled));
       if (size.value_or(0) == 0) return size.has_value();
       inlet.filled += *size;
       continue;
     }
     inlet.filled = 0;
-    if (inlet.data) break;
-    inlet.data = std::make_unique_for_overwrite<std::byte[]>(inlet.envelope.size);
+    if (!inlet.data) {
+      inlet.data = std::make_unique_for_overwrite<std::byte[]>(inlet.envelope.size);
+      continue;
+    }
+    deliver({inlet.envelope, {inlet.source, std::move(inlet.data), inlet.envelope.size}});
+    if (!inlet.stream.has_unread()) return true;
   }
-  deliver({inlet.envelope, {inlet.source, std::move(inlet.data), inlet.envelope.size}});
-  return true;
 }
 
 void Mailbox::deliver(Parcel parcel) {
@@ -212,7 +214,7 @@ std::vector<net::Departure::Progress> Mailbox::close() {
   std::vector<net::Departure::Progress> sent;
   for (auto& [rank, outlet] : outlets_) {
     sent.push_back({net::kMailChannel + rank, outlet.letters});
-    if (const std::unique_lock idle(outlet.mutex, std::try_to_lock); idle) outlet.socket.reset();
+    if (const std::unique_lock idle(outlet.mutex, std::try_to_lock); idle) outlet.stream = {};
   }
   unclaimed_.clear();
   std::thread thread = std::move(thread_);

@@ -49,12 +49,12 @@ class Mailbox {
  private:
   struct Outlet {
     std::mutex mutex;
-    net::Fd socket;
+    net::Stream stream;
     std::atomic<std::uint64_t> letters = 0;
   };
   struct Inlet {
     int source = 0;
-    net::Fd socket;
+    net::Stream stream;
     Envelope envelope;
     std::unique_ptr<std::byte[]> data;
     std::size_t filled = 0;  // Of the envelope until there is `data`, and then of that.

@@ -63,7 +63,7 @@ net::Roster Node::meet() {
     if (arrival.purpose.channel == net::kControlChannel && coordinator_) {
       coordinator_->hub().admit(std::move(arrival));
     } else if (arrival.purpose.channel == net::kRosterChannel) {
-      applicant_.on_courier(std::move(arrival.socket));
+      applicant_.on_courier(std::move(arrival.stream));
     } else if (arrival.purpose.channel == net::kMailChannel + context_->options.rank) {
       mailbox_->admit(std::move(arrival));
     }
@@ -84,8 +84,8 @@ net::Roster Node::meet() {
   };
   if (coordinator_) {
     auto [mine, hubs] = net::socket_pair();
-    coordinator_->hub().admit({{net::kControlChannel, 0}, std::move(hubs)});
-    context_->uplink.start(std::move(mine), handlers);
+    coordinator_->hub().admit({{net::kControlChannel, 0}, net::Stream(std::move(hubs))});
+    context_->uplink.start(net::Stream(std::move(mine)), handlers);
     options.share_address(switchboard_->gate().address());
     if (options.share_address_gathers) coordinator_->hub().expect_everyone();
   } else {

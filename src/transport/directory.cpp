@@ -31,12 +31,20 @@ Transport Directory::transport(int peer) const {
                                                                         : Transport::kTcp;
 }
 
-net::Fd Directory::watched(net::Fd socket) const {
-  net::keep_alive(socket, timeout_.count());  // Heartbeats pass through rank 0, and miss a cut elsewhere.
-  return socket;
+bool Directory::allows_clear(int peer) const {
+  return transport(peer) == Transport::kTcp && !roster_.at(rank_).encrypt && !roster_.at(peer).encrypt;
 }
 
-net::Fd Directory::dial(int peer, std::uint64_t channel, const net::Check& check) const {
+net::Stream Directory::watched(net::Stream stream) const {
+  net::keep_alive(stream.socket(), timeout_.count());  // Heartbeats go through rank 0, and miss other cuts.
+  return stream;
+}
+
+std::unique_ptr<Link> Directory::tcp_link(net::Stream stream, bool clear) const {
+  return std::make_unique<TcpLink>(clear ? net::Stream(stream.release()) : std::move(stream), timeout_);
+}
+
+net::Stream Directory::dial(int peer, std::uint64_t channel, const net::Check& check) const {
   const net::Seat& seat = roster_.at(peer);
   const bool local = transport(peer) == Transport::kSharedMemory;
   try {
@@ -48,17 +56,21 @@ net::Fd Directory::dial(int peer, std::uint64_t channel, const net::Check& check
   }
 }
 
-std::unique_ptr<Link> Directory::call(int peer, std::uint64_t channel, const net::Check& check) const {
-  net::Fd socket = dial(peer, channel, check);
-  if (transport(peer) == Transport::kTcp) return std::make_unique<TcpLink>(std::move(socket));
+std::unique_ptr<Link> Directory::call(int peer, std::uint64_t channel, bool clear,
+                                      const net::Check& check) const {
+  net::Stream stream = dial(peer, channel, check);
+  if (transport(peer) == Transport::kTcp) return tcp_link(std::move(stream), clear);
+  net::Fd socket = stream.release();
   const net::Fd segment = ShmLink::create_segment(kRingCapacity);
   if (!net::send_descriptor(socket, segment)) throw_lost(peer, check);
   return std::make_unique<ShmLink>(std::move(socket), segment, 0);
 }
 
-std::unique_ptr<Link> Directory::answer(int peer, std::uint64_t channel, const net::Check& check) const {
-  net::Fd socket = switchboard_->take({channel, peer}, check);
-  if (transport(peer) == Transport::kTcp) return std::make_unique<TcpLink>(watched(std::move(socket)));
+std::unique_ptr<Link> Directory::answer(int peer, std::uint64_t channel, bool clear,
+                                        const net::Check& check) const {
+  net::Stream stream = switchboard_->take({channel, peer}, check);
+  if (transport(peer) == Transport::kTcp) return tcp_link(watched(std::move(stream)), clear);
+  net::Fd socket = stream.release();
   net::wait_readable(socket.get(), net::Deadline::max(), check);
   const net::Fd segment = net::receive_descriptor(socket);
   if (!segment) throw_lost(peer, check);

@@ -18,14 +18,18 @@ class Directory {
   const net::Roster& roster() const { return roster_; }
   Transport transport(int peer) const;
 
+  /// Whether both ranks have agreed to a TCP link without encryption.
+  bool allows_clear(int peer) const;
+
   /// One end calls and the other answers. Calling does not wait for the other end's program.
-  std::unique_ptr<Link> call(int peer, std::uint64_t channel, const net::Check& check) const;
-  std::unique_ptr<Link> answer(int peer, std::uint64_t channel, const net::Check& check) const;
-  /// A bare connection to the peer's switchboard.
-  net::Fd dial(int peer, std::uint64_t channel, const net::Check& check) const;
+  std::unique_ptr<Link> call(int peer, std::uint64_t channel, bool clear, const net::Check& check) const;
+  std::unique_ptr<Link> answer(int peer, std::uint64_t channel, bool clear, const net::Check& check) const;
+  /// A connection to the peer's switchboard.
+  net::Stream dial(int peer, std::uint64_t channel, const net::Check& check) const;
 
  private:
-  net::Fd watched(net::Fd socket) const;
+  net::Stream watched(net::Stream stream) const;
+  std::unique_ptr<Link> tcp_link(net::Stream stream, bool clear) const;
 
   int rank_;
   std::string secret_;

@@ -23,6 +23,8 @@ class Fabric {
 
   virtual ~Fabric() = default;
 
+  /// While this is on, no link is in the clear. All members turn it on and off at the same points.
+  virtual void set_private(bool /*is_private*/) {}
   /// Opens the route's links if they are new. The members at their other ends must do the same.
   virtual void connect(Route route) = 0;
   virtual Link& link(int member) = 0;

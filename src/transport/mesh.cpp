@@ -21,6 +21,8 @@ constexpr microseconds kSharedYieldTime{100};
 constexpr microseconds kCostlyYield{500};
 constexpr microseconds kYieldPause{200'000};
 
+constexpr std::uint64_t kClearBit = std::uint64_t{1} << 62;
+
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -38,18 +40,27 @@ Mesh::Mesh(std::shared_ptr<const Directory> directory, std::vector<int> ranks, s
       channel_(channel),
       check_(std::move(check)),
       links_(ranks_.size()),
-      crowded_(directory_->roster().at(directory_->rank()).crowded) {}
+      clear_links_(ranks_.size()),
+      crowded_(directory_->roster().at(directory_->rank()).crowded) {
+  allows_clear_.reserve(ranks_.size());
+  for (const int rank : ranks_) allows_clear_.push_back(static_cast<char>(directory_->allows_clear(rank)));
+}
+
+std::uint64_t Mesh::channel_to(int member) const {
+  return is_clear(member) ? channel_ ^ kClearBit : channel_;
+}
 
 void Mesh::connect(Route route) {
-  const auto is_new = [&](int member) { return member != kNobody && !links_[member]; };
+  const auto is_new = [&](int member) { return member != kNobody && !slot(member); };
   // The higher rank calls. Both calls come before either answer, so no two ranks wait for each other's call.
   for (const int member : {route.to, route.from}) {
     if (is_new(member) && ranks_[member] < directory_->rank()) {
-      links_[member] = directory_->call(ranks_[member], channel_, check_);
+      slot(member) = directory_->call(ranks_[member], channel_to(member), is_clear(member), check_);
     }
   }
   for (const int member : {route.to, route.from}) {
-    if (is_new(member)) links_[member] = directory_->answer(ranks_[member], channel_, check_);
+    if (is_new(member))
+      slot(member) = directory_->answer(ranks_[member], channel_to(member), is_clear(member), check_);
   }
 }
 

@@ -15,14 +15,18 @@ class Mesh final : public Fabric {
   Mesh(std::shared_ptr<const Directory> directory, std::vector<int> ranks, std::uint64_t channel,
        net::Check check);
 
+  void set_private(bool is_private) override { is_private_ = is_private; }
   void connect(Route route) override;
-  Link& link(int member) override { return *links_[member]; }
+  Link& link(int member) override { return *slot(member); }
   void idle(Route route, std::size_t bytes, IdleSince& since) override;
 
   /// A background thread shares its core with the program's own work, so it does not spin.
   void set_background(bool background) { background_ = background; }
 
  private:
+  bool is_clear(int member) const { return !is_private_ && allows_clear_[member] != 0; }
+  std::unique_ptr<Link>& slot(int member) { return (is_clear(member) ? clear_links_ : links_)[member]; }
+  std::uint64_t channel_to(int member) const;
   void sleep(Route route, std::size_t bytes);
 
   std::shared_ptr<const Directory> directory_;
@@ -30,6 +34,9 @@ class Mesh final : public Fabric {
   std::uint64_t channel_;
   net::Check check_;
   std::vector<std::unique_ptr<Link>> links_;
+  std::vector<std::unique_ptr<Link>> clear_links_;
+  std::vector<char> allows_clear_;
+  bool is_private_ = false;
   bool crowded_;
   bool background_ = false;
   net::Deadline yield_again_;

@@ -3,15 +3,15 @@
 
 #include <memory>
 
-#include "net/fd.h"
-#include "net/wait.h"
+#include "net/connection.h"
 #include "transport/link.h"
 
 namespace roundel::transport {
 
 class TcpLink final : public Link {
  public:
-  explicit TcpLink(net::Fd socket);
+  /// A TLS record that stays unfinished for `patience` is an error.
+  TcpLink(net::Stream stream, Seconds patience);
 
   std::size_t send(ConstBytes head, ConstBytes tail) override;
   ConstBytes peek(std::size_t at_least) override;
@@ -24,7 +24,11 @@ class TcpLink final : public Link {
  private:
   std::size_t read_socket(Bytes into);
 
-  net::Fd socket_;
+  net::Stream stream_;
+  Seconds patience_;
+  net::Silence unfinished_;
+  bool awaits_bytes_ = false;
+  bool has_read_ = false;  // Since the last inspection.
   // Holds what has been read ahead, so that a small message and its header cost one system call.
   std::unique_ptr<std::byte[]> buffer_;
   std::size_t begin_ = 0;

@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from roundel import _core
 from roundel._channel import Blob, Channel, Message
 from roundel._engine.failure import Failure
 from roundel._runtime.launchers.pulse import start_pulse
@@ -17,7 +16,7 @@ class Link:
 
     def __init__(self, address: str, secret: str, timeout: float, **hello: int) -> None:
         """Connect, or raise HorovodInternalError. `hello` holds the rank, and whatever the engine adds."""
-        self.channel = Channel(_core.dial(address, secret.encode(), timeout))
+        self.channel = Channel.dial(address, secret.encode(), timeout)
         self._ended = threading.Event()
         self._released = False
         self.result_arrived = False

@@ -88,8 +88,8 @@ class Relay:
             channel.close()
 
     def _accept(self) -> None:
-        while (fd := self._gate.accept()) is not None:
-            channel = Channel(fd)
+        while (line := self._gate.accept()) is not None:
+            channel = Channel(*line)
             self._channels = [*(old for old in self._channels if old.socket.fileno() >= 0), channel]
             threading.Thread(target=self._serve, args=(channel,), name="roundel-relay", daemon=True).start()
 

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
+from roundel._runtime import cgroups
 from roundel._runtime.launch import Launch
 
 # About 23 days. Python's sockets and timers overflow on much more, and "inf" is a way to ask for no limit.
@@ -24,6 +25,8 @@ class Settings:
     stall_limit: float
     log_time: bool
     ports: list[int]
+    encrypt: bool
+    core_quota: int
 
     @staticmethod
     def read(launch: Launch) -> "Settings":
@@ -47,6 +50,8 @@ class Settings:
             stall_limit=limit,
             log_time=not flag("HOROVOD_LOG_HIDE_TIME"),
             ports=_ports_besides(launch.meeting_port),
+            encrypt=_choice("ROUNDEL_ENCRYPT", ("1", "0")) != "0",
+            core_quota=max(int(min(cgroups.cpu_quota(), 1 << 16)), 1),
         )
 
 

@@ -1,5 +1,6 @@
 """Running a task as a barrier stage, from the driver."""
 
+import dataclasses
 import pickle
 import sys
 import time
@@ -15,6 +16,7 @@ from roundel._engine.output import Output
 from roundel._engine.supervisor import OnEvent, Supervisor
 from roundel._engine.task import Task
 from roundel.spark import _columns, _handoff, _report, _results, _worker
+from roundel.spark._artifacts import for_executors
 from roundel.spark._cluster import Cluster
 from roundel.spark._options import Options
 
@@ -59,7 +61,7 @@ class _Job:
     def __init__(
         self, cluster: Cluster, task: Task, options: Options, on_event: OnEvent | None = None
     ) -> None:
-        self.size = int(options.num_proc or cluster.default_size())
+        self.size = int(options.num_proc or cluster.default_size(options.timeout()))
         cluster.require_slots(self.size, options.timeout())
         self._cluster = cluster
         self._task = task
@@ -90,11 +92,11 @@ class _Job:
         relay, options = self._supervisor.relay, self._options
         linked = self._cluster.reaches_driver
         assignment = _worker.Assignment(
-            self._task,
+            dataclasses.replace(self._task, call=for_executors(self._task.call, self._cluster.session)),
             self.size,
             relay.address if linked else None,
             relay.secret if linked else None,
-            self._cluster.memory_variables() | options.worker_environment(inherit=linked),
+            self._cluster.memory_variables() | options.worker_environment(),
             project_path(),
             options.timeout(),
             options.interfaces(),

@@ -9,7 +9,6 @@ import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql import DataFrame
 
-from roundel import _core
 from roundel._channel import Channel, Message
 from roundel._errors import HorovodInternalError
 from roundel.spark import _columns
@@ -73,7 +72,7 @@ class _Sender:
         with pa.ipc.new_stream(stream, block.schema) as writer:
             writer.write_table(block)
         try:
-            channel = Channel(_core.dial(address, secret.encode(), _DIAL_SECONDS))
+            channel = Channel.dial(address, secret.encode(), _DIAL_SECONDS)
         except HorovodInternalError as error:
             raise ConnectionError(f"this executor cannot reach Ray ({error}); give an fs_directory") from None
         with contextlib.closing(channel):

@@ -137,7 +137,7 @@ void messages(Input& input) {
 
 void framing(Input& input) {
   auto [theirs, ours] = net::socket_pair();
-  net::Connection connection(std::move(ours));
+  net::Connection connection{net::Stream(std::move(ours))};
   const std::size_t piece = 1 + input.below(64);
   Input expected = input;
   try {

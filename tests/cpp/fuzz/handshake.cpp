@@ -38,25 +38,28 @@ void listener(Input& input) {
   static Gate gate({.secret = std::string(kSecret), .endpoint = name});
   const Fd socket = connect_to(resolve(name).front());
   const std::size_t piece = 1 + input.below(100);
-  const std::string_view flips = input.rest().substr(0, sizeof(Answer));
-  const bool intact = flips.size() == sizeof(Answer) && flips.find_first_not_of('\0') == flips.npos;
 
+  // A true first message, damaged, and nothing after it.
   std::optional<std::string> unsent;
   const auto speak = [&] {  // The gate calls this between its steps.
     Greeting greeting;
-    const auto received = receive_some(socket, writable_bytes_of(greeting));
-    if (!received || (unsent && *received != 0)) throw HungUp();
-    if (!unsent) unsent = damaged(bytes_of(make_answer(kSecret, greeting, {1, 2})), input);
+    if (!receive_some(socket, writable_bytes_of(greeting))) throw HungUp();
+    if (!unsent) {
+      Tls tls(kSecret, greeting, Purpose{1, 2});
+      tls.shake({});
+      unsent = damaged(std::as_bytes(std::span(tls.output())), input);
+    }
     unsent->erase(0,
                   send_some(socket, std::as_bytes(std::span(*unsent).first(std::min(piece, unsent->size()))))
                       .value_or(0));
     if (unsent->empty()) ::shutdown(socket.get(), SHUT_WR);
   };
   try {
-    require(gate.accept(speak)->purpose == Purpose{1, 2} && intact, "only a true answer is admitted");
+    gate.accept(speak);
   } catch (const HungUp&) {
-    require(!intact, "a true answer is admitted");
+    return;
   }
+  require(false, "a caller that does not finish the handshake is refused");
 }
 
 void caller(Input& input) {

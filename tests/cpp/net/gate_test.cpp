@@ -35,24 +35,15 @@ class GateTest : public testing::Test {
     return true;
   }
 
-  // Makes a call by hand, and waits for the gate's reply.
-  void answer(const std::function<Answer(const Greeting&)>& answer_to) const {
-    const Fd socket = connect();
-    Greeting greeting;
-    Proof proof{};
-    EXPECT_TRUE(read(socket, writable_bytes_of(greeting)));
-    send_some(socket, bytes_of(answer_to(greeting)));
-    read(socket, writable_bytes_of(proof));
-  }
-
   void expect_first_arrival_is_a_good_caller() {
-    const Fd mine = dial({gate.address(), "secret", {7, 3}, kPatience});
-    const std::optional<Arrival> arrival = accepted.get();
-    ASSERT_TRUE(arrival);
+    Stream mine = dial({gate.address(), "secret", {7, 3}, kPatience});
+    std::optional<Arrival> arrival = accepted.get();
+    ASSERT_TRUE(arrival && arrival->stream.tls());
     EXPECT_EQ(arrival->purpose, (Purpose{7, 3}));
-    send_some(mine, bytes_of('x'));
+    mine.send(bytes_of('x'));
     char received = 0;
-    EXPECT_TRUE(read(arrival->socket, writable_bytes_of(received)));
+    EXPECT_TRUE(wait_readable(arrival->stream.socket().get(), after(kPatience), {}));
+    EXPECT_EQ(arrival->stream.receive(writable_bytes_of(received)), 1);
     EXPECT_EQ(received, 'x');
   }
 
@@ -75,19 +66,6 @@ TEST_F(GateTest, SilentCallersDelayNobody) {
   expect_first_arrival_is_a_good_caller();
 }
 
-TEST_F(GateTest, AnAnswerHoldsOnlyForItsOwnGreetingAndPurpose) {
-  Answer earlier;
-  answer([&](const Greeting& greeting) {
-    earlier = make_answer("secret", greeting, {1, 1});
-    Answer altered = earlier;
-    altered.purpose.caller = 2;
-    return altered;
-  });
-  answer([&](const Greeting& /*greeting*/) { return earlier; });
-  answer([](const Greeting& /*greeting*/) { return Answer{}; });
-  expect_first_arrival_is_a_good_caller();
-}
-
 TEST_F(GateTest, ClosingEndsAcceptAndRefusesCalls) {
   gate.close();
   EXPECT_FALSE(accepted.get());
@@ -99,15 +77,25 @@ TEST_F(GateTest, ACallerThatWasCrowdedOutCallsAgain) {
   const std::string address = local_endpoint(listener).text();
   auto call = std::async(std::launch::async,
                          [&] { return dial({address, "secret", {}, kPatience, /*persist=*/false}); });
-  for (const bool has_room : {false, true}) {
-    ASSERT_TRUE(wait_readable(listener.get(), after(kPatience), {}));
-    const Fd socket = accept_from(listener);
-    const Greeting greeting = make_greeting(1);
-    send_some(socket, bytes_of(greeting));
-    Answer answer;
-    ASSERT_TRUE(read(socket, writable_bytes_of(answer)));
-    if (has_room) send_some(socket, bytes_of(make_proof("secret", greeting, answer)));
+  ASSERT_TRUE(wait_readable(listener.get(), after(kPatience), {}));
+  Fd socket = accept_from(listener);
+  send_some(socket, bytes_of(make_greeting(1)));
+  char first = 0;
+  ASSERT_TRUE(read(socket, writable_bytes_of(first)));
+  socket.reset();
+
+  ASSERT_TRUE(wait_readable(listener.get(), after(kPatience), {}));
+  socket = accept_from(listener);
+  const Greeting greeting = make_greeting(1);
+  send_some(socket, bytes_of(greeting));
+  Tls tls("secret", greeting, std::nullopt);
+  for (auto progress = Tls::Progress::kWaiting; progress == Tls::Progress::kWaiting;) {
+    ASSERT_TRUE(read(socket, writable_bytes_of(first)));
+    progress = tls.shake(bytes_of(first));
+    send_some(socket, std::as_bytes(std::span(tls.output())));
+    tls.output().clear();
   }
+  send_some(socket, bytes_of(kAdmitted));
   EXPECT_TRUE(call.get());
 }
 

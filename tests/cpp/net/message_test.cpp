@@ -35,8 +35,8 @@ TEST(Message, EveryTruncationIsRefused) {
 
 TEST(Connection, CarriesMessagesLargerThanTheSocketsBuffer) {
   auto [first, second] = socket_pair();
-  Connection sender(std::move(first));
-  Connection receiver(std::move(second));
+  Connection sender{Stream(std::move(first))};
+  Connection receiver{Stream(std::move(second))};
   const std::vector<std::string> sent{std::string(1 << 20, 'a'), "", "b"};
   for (const std::string& message : sent) sender.send(message);
   std::vector<std::string> received;
@@ -50,7 +50,7 @@ TEST(Connection, CarriesMessagesLargerThanTheSocketsBuffer) {
 TEST(Connection, RefusesAnOversizedLength) {
   auto [first, second] = socket_pair();
   send_some(first, bytes_of(std::uint32_t{kMaxMessageSize + 1}));
-  EXPECT_THROW(Connection(std::move(second)).receive(), Error);
+  EXPECT_THROW(Connection(Stream(std::move(second))).receive(), Error);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include <random>
 
+#include "net/sessions.h"
 #include "net/socket.h"
 #include "net/wait.h"
 #include "ranks.h"
@@ -12,18 +13,21 @@
 namespace roundel::transport {
 namespace {
 
-// The parameter says whether the link is shared memory. Its ring is one page, so that it wraps and fills.
-class LinkTest : public testing::TestWithParam<bool> {
+enum class Medium { kSharedMemory, kSocket, kTls };
+
+// The ring in shared memory is one page, so that it wraps and fills.
+class LinkTest : public testing::TestWithParam<Medium> {
  protected:
   LinkTest() {
     auto [first, second] = net::socket_pair();
-    if (GetParam()) {
+    if (GetParam() == Medium::kSharedMemory) {
       const net::Fd segment = ShmLink::create_segment(1);
       writer = std::make_unique<ShmLink>(std::move(first), segment, 0);
       reader = std::make_unique<ShmLink>(std::move(second), segment, 1);
     } else {
-      writer = std::make_unique<TcpLink>(std::move(first));
-      reader = std::make_unique<TcpLink>(std::move(second));
+      const net::Sessions tls = GetParam() == Medium::kTls ? net::shake_hands() : net::Sessions{};
+      writer = std::make_unique<TcpLink>(net::Stream(std::move(first), tls.caller), Seconds{60});
+      reader = std::make_unique<TcpLink>(net::Stream(std::move(second), tls.listener), Seconds{60});
     }
   }
 
@@ -78,7 +82,8 @@ TEST_P(LinkTest, WhatWasSentOutlivesItsSender) {
   EXPECT_TRUE(reader->closed());
 }
 
-INSTANTIATE_TEST_SUITE_P(Both, LinkTest, testing::Bool());
+INSTANTIATE_TEST_SUITE_P(All, LinkTest,
+                         testing::Values(Medium::kSharedMemory, Medium::kSocket, Medium::kTls));
 
 TEST(CopyPastCache, WritesExactlyItsBytesAtAnyAlignment) {
   std::vector<std::byte> source(300);

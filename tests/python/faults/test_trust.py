@@ -2,11 +2,11 @@
 
 import concurrent.futures
 import contextlib
-import hmac
 import json
 import os
 import random
 import socket
+import ssl
 import struct
 
 import numpy as np
@@ -16,19 +16,14 @@ import pytest
 import roundel
 import roundel.numpy as hvd
 from roundel import _core
+from roundel._channel import Channel
 from roundel._runtime import state
 from support.ranks import run_ranks
 from support.watching import announce, announced, wait_until
 
 GREETING = struct.Struct("<8sQQ32s")
-REFUSAL = bytes(32)
 SILENT_CALLERS = 140  # more than a listener keeps
-CONTROL_CHANNEL = 1
-
-
-def answer_to(greeting, secret, channel=0, caller=0):
-    said = struct.pack("<Qq", channel, caller) + os.urandom(32)
-    return said + hmac.digest(secret, struct.pack("<Q", 1) + greeting + said, "sha256")
+LONGEST_ALERT = 32
 
 
 def read_to_end(connection):
@@ -55,21 +50,26 @@ def reply_to(address, speak):
         return read_to_end(connection)
 
 
-def pester(stack, address, secret):
+def ordinary_hello(_):
+    """The first message of a TLS client that has no key."""
+    context, said = ssl.create_default_context(), ssl.MemoryBIO()
+    with contextlib.suppress(ssl.SSLWantReadError):
+        context.wrap_bio(ssl.MemoryBIO(), said, server_hostname="localhost").do_handshake()
+    return said.read()
+
+
+def pester(stack, address):
     """Misbehave in every way, and leave silent connections open until `stack` ends."""
-    recorded, greeting = call(stack, address)
-    recorded.sendall(good_answer := answer_to(greeting, secret))
-    assert recorded.recv(32) not in (REFUSAL, b""), "this test's own handshake is wrong"
     for speak in (
-        lambda greeting: answer_to(greeting, b"another secret"),
-        lambda greeting: good_answer,
+        ordinary_hello,
         lambda greeting: greeting * 2,
         lambda greeting: random.Random(0).randbytes(100_000),
         lambda greeting: b"\xff" * 4096,  # the largest length, however it is read
+        lambda greeting: b"\x16\x03\x01\x40\x00\x01\x00\xff\xff" + bytes(10_000),  # a hello without end
     ):
-        assert reply_to(address, speak) in (REFUSAL, b"")
+        assert len(reply_to(address, speak)) <= LONGEST_ALERT
     first, _ = call(stack, address)
-    first.sendall(b"the start of an answer")
+    first.sendall(b"\x16\x03\x01\x01\x00the start of a hello")
     for _ in range(SILENT_CALLERS):
         call(stack, address)
     assert read_to_end(first) == b""
@@ -98,6 +98,12 @@ def reduce_amid_strangers(folder):
     return hvd.allgather_object(rank)
 
 
+def intrude(_, size, rank, secret, address):
+    state.set_launch(state.Launch(rank, 3, secret, lambda _: address))
+    with pytest.raises(hvd.HorovodInternalError, match=f"to be rank {rank}"):
+        hvd.init()
+
+
 @pytest.mark.parametrize("transport", ["tcp", pytest.param("shm", marks=pytest.mark.exhaustive)])
 def test_strangers_neither_stall_nor_end_a_job(tmp_path, monkeypatch, transport):
     monkeypatch.setenv("ROUNDEL_TRANSPORT", transport)
@@ -111,13 +117,13 @@ def test_strangers_neither_stall_nor_end_a_job(tmp_path, monkeypatch, transport)
         wait_until(lambda: len(addresses_of(leader)) == 2)
         (driver,) = set(addresses_of(os.getpid())) - others
         for address in (driver, *addresses_of(leader)):  # while the group is forming
-            pester(stack, address, secret)
+            pester(stack, address)
 
         (tmp_path / "start").touch()
         wait_until(lambda: job.done() or len([*tmp_path.glob("rank?")]) == 2)
         (follower,) = set(announced(tmp_path, 2)) - {leader}
         for address in addresses_of(follower):
-            pester(stack, address, secret)
+            pester(stack, address)
 
         # Even with the secret, a caller that is no part of the job is only dropped.
         for first_words in (
@@ -125,14 +131,11 @@ def test_strangers_neither_stall_nor_end_a_job(tmp_path, monkeypatch, transport)
             b"\x02\0\0\0{}",
             b"\x13\0\0\0" + json.dumps(["", [2**30], {}]).encode(),
         ):
-            assert (
-                len(reply_to(driver, lambda g, words=first_words: answer_to(g, secret) + words + b"  ")) == 32
-            )
-        for caller in (1, 2, -1):
-            reply = reply_to(
-                addresses_of(leader)[0], lambda g, r=caller: answer_to(g, secret, CONTROL_CHANNEL, r)
-            )
-            assert b"to be rank" in reply
+            with contextlib.closing(Channel.dial("{}:{}".format(*driver), secret, 60)) as channel:
+                channel.socket.sendall(channel.tls.seal(first_words + b"  "))
+                assert channel.receive() is None
+        for rank in (1, 2):
+            run_ranks(intrude, 1, rank, secret, "{}:{}".format(*addresses_of(leader)[0]), init=False)
 
         for pid in (leader, follower, psutil.Process(leader).ppid()):
             assert secret.decode() not in " ".join(psutil.Process(pid).cmdline())

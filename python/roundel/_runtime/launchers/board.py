@@ -6,7 +6,6 @@ so an answer can never be left over from an earlier init().
 
 import time
 
-from roundel import _core
 from roundel._channel import Channel, Message
 from roundel._errors import HorovodInternalError
 from roundel._runtime.settings import LONGEST_WAIT
@@ -18,7 +17,7 @@ def ask_board(
     board: str, secret: bytes, rank: int, address: str, dial_timeout: float, timeout: float
 ) -> str | None:
     """Offer `address` and return rank 0's, or None if the board has gone or has given up."""
-    channel = Channel(_core.dial(board, secret, dial_timeout))
+    channel = Channel.dial(board, secret, dial_timeout)
     try:
         channel.socket.settimeout(min(timeout, LONGEST_WAIT) + _ANSWER_SECONDS)
         channel.send(Message("address", rank=rank, address=address, timeout=timeout))

@@ -24,6 +24,7 @@ from roundel._runtime.settings import port_range, start_timeout
 
 _DERIVED_PORTS = range(20000, 29000)  # below the ports that the kernel hands out, and torch's default
 _LOOKUP_PAUSE_SECONDS = 0.5
+_HINT_SECONDS = 10.0
 _LOOPBACK_HINT = "; rank 0's MASTER_ADDR is on loopback, so ranks on other hosts cannot join"
 
 
@@ -104,14 +105,20 @@ def _tell(endpoint: str, secret: bytes, size: int, hint: str, address: str) -> s
         stack.callback(gate.close)
         stack.callback(timer.cancel)
         timer.start()
+        if hint:
+            early = threading.Timer(
+                _HINT_SECONDS, lambda: print(f"roundel: waiting for ranks{hint}", file=sys.stderr)
+            )
+            stack.callback(early.cancel)
+            early.start()
         while missing and answer.kind == "address":
-            if (fd := gate.accept()) is None:
+            if (line := gate.accept()) is None:
                 reason = absence(sorted(missing), timeout) + hint
                 if lost:
                     reason = f"rank {lost[0]} died or gave up in init(), while the ranks were arriving"
                 answer = Message("refusal", reason=reason, rank=lost[0] if lost else min(missing))
                 break
-            channels.append(channel := Channel(fd))
+            channels.append(channel := Channel(*line))
             stack.callback(channel.close)
             channel.socket.settimeout(timeout)
             if (question := channel.receive_first()) is not None:

@@ -7,7 +7,6 @@ import functools
 import os
 import sys
 
-from roundel import _core
 from roundel._channel import Channel, Message
 from roundel._errors import HorovodInternalError, lost_peer
 from roundel._runtime.launch import Launch
@@ -85,7 +84,7 @@ class Job:
         error = getattr(sys, "last_value", None)
         if (peer := lost_peer(error)) is not None:
             with contextlib.suppress(HorovodInternalError):
-                channel = Channel(_core.dial(self.address, self.secret.encode(), 1.0))
+                channel = Channel.dial(self.address, self.secret.encode(), 1.0)
                 channel.send(Message("lost peer", rank=self.rank, peer=peer, reason=str(error)))
                 channel.socket.settimeout(1.0)
                 channel.receive()  # the launcher hangs up once it has taken note

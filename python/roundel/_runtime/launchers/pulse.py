@@ -24,11 +24,12 @@ def start_pulse(driver: str, secret: str, rank: int, survives_cut: bool = False)
     """
     timeout = settings.timeout()
     try:
-        channel = Channel(_core.dial(driver, secret.encode(), _DIAL_SECONDS))
+        channel = Channel.dial(driver, secret.encode(), _DIAL_SECONDS)
     except HorovodInternalError:
         return None
     channel.send(Message("pulse", rank=rank, timeout=timeout, survives_cut=survives_cut))
-    _core.start_pulse(channel.socket.fileno(), _interval(timeout))
+    assert channel.tls is not None
+    _core.start_pulse(channel.socket.fileno(), channel.tls, _interval(timeout))
     return channel
 
 
@@ -43,7 +44,7 @@ def falls_silent(channel: Channel, first: Message) -> bool:
         # Waits are counted and no clock is read, so that a job that was suspended as a whole carries on.
         while (missed - _EXTRA_BEATS) * interval < timeout:
             try:
-                if not channel.socket.recv(4096):
+                if not channel.read_into(memoryview(bytearray(4096))):
                     return False
                 missed = 0
             except TimeoutError as error:

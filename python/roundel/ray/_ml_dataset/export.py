@@ -11,6 +11,7 @@ import ray
 from pyspark.sql import DataFrame
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from roundel._runtime import settings
 from roundel._runtime.settings import port_range
 from roundel.ray._ml_dataset.blocks import Block, ParquetBlock, StoredBlock
 from roundel.ray._ml_dataset.keeper import Keeper
@@ -29,7 +30,7 @@ def to_object_store(
         raise RuntimeError("Ray has not been started; call ray.init() first, or give an fs_directory")
     nodes = _choose_nodes(hints)
     homes = [nodes[shard * len(nodes) // num_shards] for shard in range(num_shards)]
-    cluster.default_size()  # waits for the executors, so that their hosts are known
+    cluster.default_size(settings.start_timeout())  # waits for the executors, so that their hosts are known
     here = None if ray.util.client.ray.is_connected() else ray.get_runtime_context().get_node_id()
     loopback_only = set(homes) == {here} and cluster.is_one_host()
     keepers = {node: _start_keeper(node, loopback_only) for node in dict.fromkeys(homes)}

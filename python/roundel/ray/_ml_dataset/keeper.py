@@ -32,9 +32,9 @@ class Keeper:
         return [blocks[name] for name in names]
 
     def _accept(self) -> None:
-        while (fd := self._gate.accept()) is not None:
+        while (line := self._gate.accept()) is not None:
             threading.Thread(
-                target=self._serve, args=[Channel(fd)], name="roundel-keeper", daemon=True
+                target=self._serve, args=[Channel(*line)], name="roundel-keeper", daemon=True
             ).start()
 
     def _serve(self, channel: Channel) -> None:
