@@ -6,6 +6,7 @@ from roundel._errors import HorovodInternalError, WorkerError
 from roundel._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from roundel._data.files.stated import Csv
     from roundel._data.shard import Shard
     from roundel._dispatch import run_on_dataframe
     from roundel._engine.api import run
@@ -19,11 +20,12 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # The estimators are left out, so that `from roundel import *` needs no framework.
-__all__ = ["HorovodInternalError", "Shard", "WorkerError", "run", "run_on_dataframe"]
+__all__ = ["Csv", "HorovodInternalError", "Shard", "WorkerError", "run", "run_on_dataframe"]
 
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
+        "Csv": "roundel._data.files.stated",
         "KerasEstimator": "roundel._estimator.keras.estimator",
         "KerasModel": "roundel._estimator.keras.model",
         "LightningEstimator": "roundel._estimator.lightning.estimator",

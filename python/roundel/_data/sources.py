@@ -12,7 +12,7 @@ from roundel._data.files import is_path, open_files
 from roundel._data.files.commits import check_dataset
 from roundel._data.handoff import hand_off
 from roundel._data.marks import DECLARED, declared_orders, marked, with_declared_order
-from roundel._data.memory import default_limit, piece_bytes
+from roundel._data.memory import piece_bytes, resolve_limit
 from roundel._data.part import Part
 from roundel._data.peers import Peers
 from roundel._data.schema import Columns, choose, conform, names_in, positions_of, select, unify
@@ -78,10 +78,11 @@ def rereadable(data: Any) -> Any:
 
 def _open(data: Any, columns: Columns) -> tuple[pa.Schema | None, Iterator[pa.RecordBatch]]:
     """The schema, if it is known before the rows, and the chosen columns of those."""
-    if is_path(data) or is_vineyard_frame(data):
+    if isinstance(data, Part) or is_path(data) or is_vineyard_frame(data):
         part = open_part(data, columns)
+        part.limit = limit = resolve_limit(None)
         Peers().run(part.agree(Peers()))
-        return None, part.batches(limit := default_limit(), piece_bytes(limit))
+        return None, part.batches(limit, piece_bytes(limit))
     if is_a(data, "pandas", "DataFrame"):
         data = from_pandas(data, needed(columns, pandas_names(data)))
     elif is_a(data, "polars", "DataFrame") or is_a(data, "polars", "LazyFrame"):
@@ -131,17 +132,24 @@ def open_part(data: Any, columns: Columns = None) -> Part:
     return _LocalPart([] if data is None else data, columns)
 
 
-def split(df: object, num_parts: int, columns: Columns = None) -> list[Part]:
+def split(
+    df: object, num_parts: int, columns: Columns = None, memory_limit: int | str | None = None
+) -> list[Part]:
     """A small picklable Part for each of the workers on this host. Keep the list until they have finished."""
     if is_path(df):
         part = open_files(df, columns)
         part.schema()  # A misspelt column need not wait for the workers.
         if all(file.protocol != "memory" for file in part.files):  # Those exist only in this process.
             return [part] * num_parts
-    parts = hand_off(_open(df, columns)[1], num_parts)
+    parts = hand_off(_open(df, columns)[1], num_parts, resolve_limit(memory_limit))
     if not parts:
         raise ValueError("the data has zero rows")
     return parts
+
+
+def kept(stream: object, columns: Columns) -> Part:
+    """A stream's rows in a form that can be read again, on disk if they are many."""
+    return split(stream, 1, columns)[0]
 
 
 def schema_of(df: Any) -> pa.Schema:

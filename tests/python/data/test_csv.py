@@ -1,6 +1,7 @@
 """CSV as people really save it: the same batches as from a clean file, or a message."""
 
 import csv
+import datetime as dt
 import gzip
 import io
 import random
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from roundel import Shard
+from roundel import Csv, Shard
 from support.shards import as_lists, whole
 
 pytestmark = pytest.mark.oldest
@@ -101,6 +102,17 @@ def test_all_the_variants_can_share_a_folder(tmp_path):
         ("a,b\n#u,x\n#v,y\n7,z\n", {"a": ["#u", "#v", "7"], "b": ["x", "y", "z"]}),
         ("a,b\nNAN,1\n-nan,2\n0.5,3\n", {"a": [None, None, 0.5], "b": [1, 2, 3]}),
         ("day,a\n45292,1\n45293.5,2\n", {"day": [45292, 45293.5], "a": [1, 2]}),
+        ("text\nhello, world\nbye, now\n", {"text": ["hello, world", "bye, now"]}),
+        ("genres\nAction|Comedy\nDrama|War\n", {"genres": ["Action|Comedy", "Drama|War"]}),
+        ("Our people\nname,city\nann,rome\n", {"name": ["ann"], "city": ["rome"]}),
+        ("a,b\n101 202 303,1\n404 505,0\n", {"a": ["101 202 303", "404 505"], "b": [1, 0]}),
+        ("land,2020,2021\nFR,1.5,2\n", {"land": ["FR"], "2020": [1.5], "2021": [2]}),
+        ("a\tb\n1.234\t2.468.000\n", {"a": [1234], "b": [2468000]}),
+        ("n,a\nShell,1.5\nTotal,1.6\n", {"n": ["Shell", "Total"], "a": [1.5, 1.6]}),
+        (
+            "n,a,b\nTotalEnergies,1,0.1\ny,2,0.2\nTotal (2),3,0.3\n,,\n",
+            {"n": ["TotalEnergies", "y"], "a": [1, 2], "b": [0.1, 0.2]},
+        ),
         ("a,b\nTotal,1\nTotal,2\n", {"a": ["Total", "Total"], "b": [1, 2]}),
     ],
 )
@@ -111,6 +123,63 @@ def test_harder_files(tmp_path, content, expected):
 def test_booleans_and_times(tmp_path):
     path = save(tmp_path, "b,d,t,z\nTRUE,1970-01-02,1970-01-01 00:00:01,1970-01-01 00:00:02 UTC\n")
     assert as_lists(whole(path)) == {"b": [True], "d": [1], "t": [10**6], "z": [2 * 10**6]}
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%Y/%m/%d", "%-d %B %Y", "%b %-d, %Y", "%d-%b-%Y", "%A, %B %d, %Y"],
+)
+@pytest.mark.parametrize("clock", ["", " %H:%M", " %I:%M:%S %p"])
+def test_dates_in_any_spelling_that_is_not_ambiguous(tmp_path, spelling, clock):
+    times = [
+        dt.datetime(2024, 1, 2, 0, 5),
+        None,
+        dt.datetime(1999, 9, 30, 12, 0),
+        dt.datetime(2000, 3, 4, 23, 59),
+    ]
+    lines = "".join(f"{time.strftime(spelling + clock) if time else ''};1\n" for time in times)
+    read = Shard(save(tmp_path, "when;a\n" + lines)).to_arrow()["when"].to_pylist()
+    assert read == [time if clock else time and time.date() for time in times]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        ("a:b\n1:2\n", {"delimiter": ":"}, {"a": [1], "b": [2]}),
+        ("é,b\né,2\n".encode("cp1252"), {"encoding": "cp1252"}, {"é": ["é"], "b": [2]}),
+        ("1,2\n3,4\n", {"header_line": 0}, {"column_1": [1, 3], "column_2": [2, 4]}),
+        ("x,y\n1,2\n3,4\n", {"header_line": 2}, {"1": [3], "2": [4]}),
+        ("a;b\n1,234;1\n", {"decimal": ","}, {"a": [1.234], "b": [1]}),
+        ("a,b\n1.234,1\n", {"thousands": "."}, {"a": [1234], "b": [1]}),
+        ("a,b\n1 234.5,1 000\n", {"thousands": " "}, {"a": [1234.5], "b": [1000]}),
+        ("a,b\n01/02/24,1\n", {"date_format": "%d/%m/%y"}, {"a": [dt.date(2024, 2, 1)], "b": [1]}),
+        ("Zip,b\n007,1\n", {"text": ["zip"]}, {"Zip": ["007"], "b": [1]}),
+        ("n,a\nx,1\nTotal,1\n", {"totals": False}, {"n": ["x", "Total"], "a": [1, 1]}),
+        ("n,a\nx,1\nTotal,9\n", {"totals": True}, {"n": ["x"], "a": [1]}),
+    ],
+)
+def test_options_take_the_place_of_guesses(tmp_path, content, options, expected):
+    assert Shard(Csv(save(tmp_path, content, "t.export"), **options)).to_arrow().to_pydict() == expected
+
+
+@pytest.mark.parametrize("limit", [None, "100kB"])
+@pytest.mark.parametrize("late", ["x", "0x1F", str(2**53 + 1), "1,000.5", " 7 "])
+def test_a_late_cell_counts_as_an_early_one(tmp_path, monkeypatch, late, limit):
+    monkeypatch.setattr("roundel._data.files.survey._BLOCK_BYTES", 4096)
+    rows = [f"{i};{i}.50\n" for i in range(5000)]
+    first, last = (
+        Shard(save(tmp_path, "".join(["a;b\n", *each])), memory_limit=limit).to_arrow().to_pylist()
+        for each in ([f"{late};{late}\n", *rows], [*rows, f"{late};{late}\n"])
+    )
+    assert last == [*first[1:], first[0]]
+    assert len(last) == 5001
+
+
+def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("roundel._data.files.blocks.MAX_ROW_BYTES", 1 << 20)
+    path = save(tmp_path, gzip.compress(b"a,b\n" + b"1,2\n" * 50 + b"x" * (8 << 20)), "t.csv.gz")
+    with pytest.raises(ValueError, match="longer than 1,048,576 bytes"):
+        Shard(path)
 
 
 def test_a_row_is_not_blank_merely_because_the_chosen_columns_are(tmp_path):
@@ -126,22 +195,27 @@ def test_a_row_is_not_blank_merely_because_the_chosen_columns_are(tmp_path):
         ),
         ("a;b\n1.234;1\n", "decimals or for thousands"),
         ('a,b\n"1,234",1\n', "decimals or for thousands"),
-        ("a;b\n1,5;1\n2.5;1\n", "not written as the other values are"),
-        ("a,b\n1,1\n#DIV/0!,2\n", "'#DIV/0!' there, which is not a number"),
-        ("a,b\n01/02/2024,1\n", "'01/02/2024' there, which is not .* an ISO 8601 date"),
+        ("a;b\n1,5;1\n2.5;1\n", "its values are not all"),
+        ("a,b\n1,1\n#DIV/0!,2\n", "'#DIV/0!' there, so its values are not all"),
+        ("a,b\n01/02/2024,1\n", "'01/02/2024' there, and no date shows whether the day is first"),
         ("a,b\n0x1F,1\n", "'0x1F' there"),
-        (f"a,b\n{2**70},1\n", "that no 64-bit type holds"),
+        (f"a,b\n{2**70},1\n", "one 64-bit type holds"),
+        (f"a,b\n{2**53 + 1},1\n7.5,2\n", f"'{2**53 + 1}' there"),
+        ('a,b\n"1,2",1\n"4,5",0\n7,1\n', "could be a list or have a decimal comma"),
+        ("a,b\n31/02/2024,1\n", "'31/02/2024' there"),
+        ("name,city,note\nann,rome\nbob,oslo\n", "line 2 has 2 values where the header has 3"),
+        ("Ann,2020\nBob,2021\n", "add a header line"),
         ("1.5,2\n3.5,4\n", "line 1 has numbers where the columns' names belong"),
         ("5.1,NA,1\n4.9,3.0,2\n", "add a header line"),
         ("5.1,?,1\n4.9,3.0,2\n", "add a header line"),
         ('a\tb\nx\t0\n"so it\t1\ngoes\t2\nhe said" at last\t3\n', "opens at line 3 and closes .* at line 5"),
-        ("a,b\n2024-01-01,1\n45293,2\n", "not written as the other values are"),
+        ("a,b\n2024-01-01,1\n45293,2\n", "its values are not all"),
         ("Ann,2\nBob,4\n", "add a header line"),
         ("Title\na,b\n1,2\n\n3,4,5\n6,7\n", "line 5 has 3 values where the header has 2"),
         ("a,b\n1,5,2,5\n3,5,4,5\n", "line 2 has 4 values where the header has 2"),
         ("a,b,c\n1,2,3\n4,5,6\n7,8", "line 4 has 2 values where the header has 3"),
         ('a,b\n1,x\n2,"cut sh', "never closed"),
-        ("n,a\nx,1\ny,2\nTotal,3\n", "seems to be totals"),
+        ("year,n,a\n2024,x,1\n2024,y,2\n2024,Total,3\n", "seems to be totals"),
         ("a,b\n1,2\n".encode("utf-16-le"), "UTF-16 without a byte-order mark"),
         ("a,b\n1,2\n".encode("utf-16")[:-1], "truncated data"),
         ("a,b\né,2\n".encode("cp1252"), "is not in UTF-8"),

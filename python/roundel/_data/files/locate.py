@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import glob
+import hashlib
 import os
 import posixpath
 import re
@@ -17,6 +18,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from roundel._data.files.commits import Commits, without_secrets
+from roundel._data.files.stated import Csv
 
 
 class Format(Enum):
@@ -83,6 +85,17 @@ class File:
             sample = b"".join(stream.read_at(_FINGERPRINT_BYTES, place) for place in places)
         return f"{self.path} {self.size} {zlib.crc32(sample)}"
 
+    def stamp(self) -> tuple[int, int] | None:
+        """Equal on ranks that see one and the same local file. Copies may have any."""
+        return ((found := os.stat(self.path)).st_ino, found.st_mtime_ns) if self.is_local else None
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        with self.named_in_errors(), self.open() as stream:
+            while chunk := stream.read(1 << 20):
+                digest.update(chunk)
+        return digest.hexdigest()
+
     @contextlib.contextmanager
     def named_in_errors(self) -> Iterator[None]:
         try:
@@ -99,7 +112,7 @@ class File:
 def is_path(data: object) -> bool:
     if isinstance(data, list | tuple):
         return bool(data) and all(isinstance(item, str | os.PathLike) for item in data)
-    return isinstance(data, str | os.PathLike)
+    return isinstance(data, str | os.PathLike | Csv)
 
 
 def _is_hidden(relative: str) -> bool:
@@ -206,18 +219,18 @@ def _format_by_content(file: File) -> Format | None:
     return next((format for magic, format in _MAGIC.items() if start.startswith(magic)), None)
 
 
-def format_of(file: File) -> Format:
+def format_of(file: File, as_text: bool = False) -> Format:
     format = _SUFFIXES.get(file.suffix) or _format_by_content(file)
-    if format is None and file.suffix not in _TEXT_SUFFIXES:
+    if format is None and not as_text and file.suffix not in _TEXT_SUFFIXES:
         raise ValueError(f"cannot read {file.name}: it is not Parquet, Arrow IPC or CSV")
     return format or Format.CSV
 
 
-def locate(paths: Any) -> tuple[list[File], Format]:
+def locate(paths: Any, as_text: bool = False) -> tuple[list[File], Format]:
     """The files in order, each once."""
     urls = map(os.fspath, paths if isinstance(paths, list | tuple) else [paths])
     files = list({(file.protocol, file.path): file for file in _files_at(urls)}.values())
-    by_format = {format_of(file): file for file in reversed(files)}
+    by_format = {format_of(file, as_text): file for file in reversed(files)}
     if len(by_format) > 1:
         kinds = " and ".join(f"{file.name} is {format.value}" for format, file in by_format.items())
         raise ValueError(f"the files must have one format, but {kinds}")

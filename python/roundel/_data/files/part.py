@@ -48,6 +48,13 @@ def by_file(answers: list[dict[str, Any] | None]) -> dict[str, list[Any]]:
     return said
 
 
+def _joined(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    """Arrow would merge dictionaries, whose order may mean something."""
+    if len(batches) < 2 or "dictionary" in str(batches[0].schema.types).lower():
+        return batches
+    return list(pa.Table.from_batches(batches).combine_chunks().to_batches())
+
+
 class FilesPart(Part):
     """The same object goes to every rank, and `agree` settles which rows are whose."""
 
@@ -78,11 +85,31 @@ class FilesPart(Part):
         return self._with_partitions(self.files[0], empty).schema
 
     def agree(self, peers: Peers) -> Steps[None]:
-        self._by_key = {file.identity(): file for file in self.files}
+        self._by_key = {file.identity() if peers.size > 1 else file.name: file for file in self.files}
+        stamps = by_file((yield {key: file.stamp() for key, file in self._by_key.items()}))
+        # Files on the hosts' own disks that look alike are either copies, or differ where nobody has looked.
+        self._by_key = {
+            key + (file.digest() if len(set(stamps[key])) > 1 else ""): file
+            for key, file in self._by_key.items()
+        }
         yield from self._divide(Sharing((yield list(self._by_key)), peers.rank))
 
     def batches(self, limit: int, batch_bytes: int) -> Iterator[pa.RecordBatch]:
-        return (self._with_partitions(file, batch) for file, batch in self._read(batch_bytes))
+        """Those of small files are joined, since each batch costs as much as thousands of rows."""
+        waiting: list[pa.RecordBatch] = []
+        room = small = min(batch_bytes, 1 << 20)
+        for file, own in self._read(batch_bytes):
+            batch = self._with_partitions(file, own)
+            size = batch.get_total_buffer_size()
+            if waiting and (size > room or not batch.schema.equals(waiting[0].schema, check_metadata=True)):
+                yield from _joined(waiting)
+                waiting, room = [], small
+            waiting.append(batch)
+            room -= size
+            if room < 0:
+                yield waiting.pop()
+                room = small
+        yield from _joined(waiting)
 
     def _choose(self, schema: pa.Schema) -> list[int]:
         """Which of a file's columns to read: at least one, for only that tells how many rows there are."""

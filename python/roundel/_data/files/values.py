@@ -1,199 +1,226 @@
-"""What the cells of a CSV column mean.
+"""What the cells of a CSV column mean. A spelling turns cells into plain ones, and Arrow reads those."""
 
-A column's type follows from all of its cells, not from a sample: each block narrows the set of notations that
-fit. Where two fit and give different numbers, nothing is guessed.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
-from typing import NamedTuple
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import compress
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from roundel._data.files.dialect import NULLS, Dialect
+from roundel._data.files.stated import Csv
 
-_SPACES = " \u00a0\u202f'"  # Between thousands.
-_LOOKS_TYPED = (
-    r"(?i)^([+-]?\d*([.,]\d{3})*([.,]\d*)?(e[+-]?\d+)?|true|false"
-    r"|\d{4}-\d\d-\d\d([ T][\d:.]+(Z| UTC|[+-][\d:]+)?)?)$"
-)
+if TYPE_CHECKING:
+    from roundel._data.files.dialect import Dialect
+
+NULLS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaT", "NULL", "null", "None", "\\N"]
+NULLS += [sign + nan for sign in ("", "-") for nan in ("NaN", "nan", "NAN")]
+_NUMBERS = [pa.int64(), pa.uint64(), pa.float64()]
+_TIMES = [pa.date32(), *(pa.timestamp(unit, zone) for zone in (None, "UTC") for unit in ("us", "ns"))]
+TYPES = [pa.null(), *_NUMBERS, pa.bool_(), *_TIMES]  # The narrowest first.
+INTEGER, UNSIGNED, FLOAT = 1, 2, 3
+_FINER = {5: [5, 6, 7], 6: [6, 7], 8: [8, 9]}  # The times that hold each of these.
+_ANY_TYPE = frozenset(range(len(TYPES)))
+_NULLS = pa.array(NULLS)
 _PROBE_ROWS = 16
-
-
-def _require(cells: pa.Array, pattern: str) -> pa.Array:
-    if pc.all(pc.match_substring_regex(cells, pattern)).as_py() is False:
-        raise pa.ArrowInvalid("a cell has another notation")
-    return cells
-
-
-def _nothing(cells: pa.Array) -> pa.Array:
-    if cells.null_count < len(cells):
-        raise pa.ArrowInvalid("a cell is not empty")
-    return pa.nulls(len(cells))
-
-
-def _integers(type: pa.DataType, cells: pa.Array) -> pa.Array:
-    text = cells.buffers()[2].to_pybytes()
-    if b"x" in text or b"X" in text or b"+" in text:  # Arrow would take hexadecimal, and refuse a plus.
-        cells = pc.ascii_ltrim(_require(cells, r"^(\+?|-)\d+$"), "+")
-    return cells.cast(type)
-
-
-def _grouped(thousands: str, decimal: str, cells: pa.Array) -> pa.Array:
-    """Numbers as people write them. With no `decimal` mark they are integers."""
-    group = f"[{thousands}{_SPACES}]"
-    whole = rf"(\d+|[1-9]\d{{0,2}}({group}\d{{3}})+)"
-    number = rf"({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][+-]?\d+)?" if decimal else whole
-    cells = pc.replace_substring(_require(cells, f"^[+\u2212-]?{number}$"), "\u2212", "-")
-    cells = pc.replace_substring_regex(cells, group, "")
-    return (
-        pc.replace_substring(cells, decimal, ".").cast(pa.float64())
-        if decimal
-        else _integers(pa.int64(), cells)
-    )
-
-
-def _booleans(cells: pa.Array) -> pa.Array:
-    return pc.equal(pc.ascii_lower(_require(cells, "(?i)^(true|false)$")), "true")
-
-
-def _cast(type: pa.DataType, cells: pa.Array) -> pa.Array:
-    return (pc.replace_substring(cells, " UTC", "Z") if getattr(type, "tz", None) else cells).cast(type)
-
-
-class _Notation(NamedTuple):
-    type: pa.DataType
-    read: Callable[[pa.Array], pa.Array]
-    implies: tuple[str, ...] = ()  # Those that then fit too, and need not be tried.
-
-
-def _by_cast(type: pa.DataType, *implies: str) -> _Notation:
-    return _Notation(type, partial(_cast, type), implies)
-
-
-_ANY_NUMBER = ("digits", "spaced", "plain", "whole with commas", "point", "whole with points", "comma")
-_NOTATIONS = {
-    "empty": _Notation(pa.null(), _nothing),
-    "signed": _Notation(pa.int64(), partial(_integers, pa.int64()), _ANY_NUMBER),
-    "unsigned": _Notation(pa.uint64(), partial(_integers, pa.uint64()), _ANY_NUMBER),
-    "digits": _Notation(pa.string(), lambda cells: _require(cells, r"^[+-]?\d+$")),
-    "spaced": _Notation(pa.int64(), partial(_grouped, "", "")),
-    "plain": _by_cast(pa.float64(), "point"),
-    "whole with commas": _Notation(pa.int64(), partial(_grouped, ",", ""), ("point",)),
-    "point": _Notation(pa.float64(), partial(_grouped, ",", ".")),
-    "whole with points": _Notation(pa.int64(), partial(_grouped, ".", ""), ("comma",)),
-    "comma": _Notation(pa.float64(), partial(_grouped, ".", ",")),
-    "boolean": _Notation(pa.bool_(), _booleans),
-    "date": _by_cast(pa.date32(), "timestamp", "nanoseconds"),
-    "timestamp": _by_cast(pa.timestamp("us"), "nanoseconds"),
-    "nanoseconds": _by_cast(pa.timestamp("ns")),
-    "zoned": _by_cast(pa.timestamp("us", "UTC"), "zoned nanoseconds"),
-    "zoned nanoseconds": _by_cast(pa.timestamp("ns", "UTC")),
+_WORD = re.compile(rb"(?i)(?!true|false|inf|na|none|null)[a-z][a-z ]*")
+TEXT = "text"
+_MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
+_DATES = {  # Points are written only after the day.
+    "day first": r"(?P<d>\d\d?)[-/.] ?(?P<m>\d\d?)[-/.] ?(?P<y>\d{4})",
+    "month first": r"(?P<m>\d\d?)[-/](?P<d>\d\d?)[-/](?P<y>\d{4})",
+    "year first": r"(?P<y>\d{4})[-/.](?P<m>\d\d?|[a-z]+)[-/.](?P<d>\d\d?)",
+    "day and name": r"(?P<d>\d\d?)(?:\.|st|nd|rd|th)?[-/ ]?(?P<m>[a-z]+)\.?,?[-/ ]?(?P<y>\d{4})",
+    "name and day": r"(?P<m>[a-z]+)\.?[-/ ](?P<d>\d\d?)(?:st|nd|rd|th)?,?[-/ ](?P<y>\d{4})",
 }
-TEXT, UNDECODABLE = "text", "undecodable"
+_CLOCK = r"(?:(?:,? |t)(?P<h>\d\d?)(?P<rest>:\d\d(?::\d\d(?:\.\d+)?)?)[ \x{202f}]?(?P<half>[ap]m)?)?"
+_SPELLINGS = ("stated", "plain", ".", ",", *_DATES)
 
 
-def _tidy(cells: pa.Array) -> pa.Array:
-    cells = pc.utf8_trim_whitespace(cells)
-    is_null = pc.is_in(cells, pa.array(NULLS))
-    return pc.if_else(is_null, None, cells) if pc.any(is_null).as_py() else cells
+def number_pattern(decimal: str, stated: Csv) -> str:
+    group = "[" + re.escape(",.".replace(decimal, "") + "\u00a0\u202f'\u2019" + stated.thousands) + "]"
+    return rf"^[-+−]?((\d+|[1-9]\d{{0,2}}({group}\d{{3}})+)([{decimal}]\d*)?|[{decimal}]\d+)([eE][-+]?\d+)?$"  # noqa: RUF001
 
 
-def _fits(notation: _Notation, cells: pa.Array) -> bool:
-    try:
-        notation.read(cells[:_PROBE_ROWS])  # Arrow is slow to refuse many cells.
-        notation.read(cells)
-    except pa.ArrowInvalid:
-        return False
-    return True
+def _require(matches: pa.Array) -> None:
+    if pc.all(matches).as_py() is False:
+        raise pa.ArrowInvalid("a cell has another spelling")
+
+
+def _iso(cells: pa.Array, date: str) -> pa.Array:
+    parts = pc.extract_regex(
+        pc.ascii_lower(cells), rf"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?{date}{_CLOCK}$"
+    )
+    _require(pc.equal(parts.is_valid(), cells.is_valid()))
+    part = dict(zip((field.name for field in parts.type), parts.flatten(), strict=True))
+    months = {
+        name: f"{i:02}" for i, m in enumerate(_MONTHS, 1) for name in (m, m[:3], m[:4], str(i), f"{i:02}")
+    }
+    month = pa.array(months.values()).take(pc.index_in(part["m"], pa.array(months))).fill_null("?")
+    day = pc.binary_join_element_wise(part["y"], month, pc.utf8_lpad(part["d"], 2, "0"), "-")
+    if not pc.any(pc.not_equal(part["h"], "")).as_py():
+        return day
+    hour = pc.utf8_lpad(part["h"], 1, "0").cast(pa.int64())
+    hour = pc.if_else(pc.and_(pc.not_equal(part["half"], ""), pc.equal(hour, 12)), 0, hour)
+    hour = pc.add(hour, pc.if_else(pc.equal(part["half"], "pm"), 12, 0)).cast(pa.string())
+    return pc.binary_join_element_wise(day, " ", pc.utf8_lpad(hour, 2, "0"), part["rest"], "")
+
+
+def _typed(cells: pa.Array, spelling: str, stated: Csv, types: list[pa.DataType]) -> pa.Array:
+    if spelling == "stated":
+        encoded, form = cells.dictionary_encode(), stated.date_format or ""
+        times = [
+            datetime.strptime(cell, form).isoformat().removesuffix("T00:00:00")
+            for cell in encoded.dictionary.to_pylist()
+        ]
+        cells = pa.array(times, pa.string()).take(encoded.indices)
+    elif spelling in _DATES:
+        cells = _iso(cells, _DATES[spelling])
+    elif spelling != "plain":
+        _require(pc.match_substring_regex(cells, number_pattern(spelling, stated)))
+        cells = pc.replace_substring_regex(
+            pc.replace_substring(cells, "\u2212", "-"), rf"[^-\deE{spelling}]", ""
+        )
+        cells = pc.replace_substring(cells, ",", ".")
+    elif any(map(bytes(cells.buffers()[2] or b"").__contains__, b"xX+U")):
+        # Arrow would take hexadecimal, and refuse a plus before an integer.
+        for odd, usual in (("[xX]", "?"), (r"^\+(\d)", r"\1"), (" UTC$", "Z")):
+            cells = pc.replace_substring_regex(cells, odd, usual)
+    for type in types:
+        with suppress(pa.ArrowInvalid):
+            values = cells.cast(type)
+            if type == pa.bool_():  # Arrow would take 1 and 0 among them.
+                _require(pc.ascii_is_alpha(cells))
+            if type == pa.float64() and is_past_floats(values):  # Only integers must keep every digit.
+                whole = cells.filter(pc.match_substring_regex(cells, r"^[-+]?\d+$"))
+                _require(pc.less_equal(pc.abs_checked(whole.cast(pa.int64())), 2**53))
+            return values
+    raise pa.ArrowInvalid("no type holds these cells")
+
+
+def _extremes(numbers: pa.Array) -> list[float]:
+    return [each or 0 for each in pc.min_max(numbers).as_py().values()]
+
+
+def is_past_floats(numbers: pa.Array) -> bool:
+    return max(map(abs, _extremes(numbers))) >= 2**53
+
+
+def read_cells(raw: pa.Array, spelling: str, stated: Csv) -> pa.Array:
+    """Raises `ValueError` if the cells have another spelling."""
+    if spelling == TEXT:
+        return raw
+    cells = pc.utf8_trim_whitespace(raw.cast(pa.string()))
+    cells = pc.if_else(pc.is_in(cells, _NULLS), None, cells)
+    if cells.null_count == len(cells):
+        return pa.nulls(len(cells))
+    types = TYPES[1:]
+    if len(cells) > _PROBE_ROWS:  # Arrow is slow to refuse many cells.
+        probe = _typed(
+            cells.drop_null().take(pa.array(range(min(_PROBE_ROWS, len(cells) - cells.null_count)))),
+            spelling,
+            stated,
+            types,
+        )
+        types = TYPES[TYPES.index(probe.type) :]
+    return _typed(cells, spelling, stated, types)
+
+
+def _types_holding(values: pa.Array) -> frozenset[int]:
+    if pa.types.is_integer(values.type):
+        low, high = _extremes(values)
+        return frozenset(
+            compress((INTEGER, UNSIGNED, FLOAT), (high < 2**63, low >= 0, max(high, -low) <= 2**53))
+        )
+    place = TYPES.index(values.type)
+    return frozenset(_FINER.get(place, [place]))
 
 
 @dataclass
-class Evidence:
-    """What the cells seen so far allow."""
+class Column:
+    """`fits` has each spelling that suits all the cells so far, with the places in `TYPES` that hold them."""
 
-    notations: set[str] = field(default_factory=lambda: set(_NOTATIONS))
+    index: int
+    name: str
+    is_unique: bool
+    fits: dict[str, frozenset[int]]
+    example: str | None = None  # A cell that is more than digits, or one that no spelling suits.
     is_utf8: bool = True
-    example: str | None = None
-    odd_one: str | None = None  # A cell that no notation fits.
+    is_empty: bool = True
+    spelling: str = TEXT  # These two follow from `decide`.
+    reason: str = ""
 
-    def add(self, raw: pa.Array) -> None:
-        try:
-            cells = raw.cast(pa.string())
-        except pa.ArrowInvalid:
-            self.is_utf8 = False
-            return
-        if not self.notations or len(cells := _tidy(cells).drop_null()) == 0:
-            return
-        fitting: set[str] = set()
-        for name, notation in _NOTATIONS.items():
-            if name in self.notations and name not in fitting and _fits(notation, cells):
-                fitting |= {name, *notation.implies}
-        self.notations &= fitting
-        if self.example is None and "signed" not in fitting:
-            self.example = _first(cells, pc.match_substring_regex(cells, r"^[+-]?\d{0,18}$"))
-        if not self.notations:
-            self.odd_one = _first(cells, pc.match_substring_regex(cells, _LOOKS_TYPED))
+    @staticmethod
+    def of(index: int, name: str, is_unique: bool, is_text: bool, stated: Csv) -> "Column":
+        spellings = () if is_text else _SPELLINGS[:4] if stated.date_format else _SPELLINGS[1:]
+        return Column(index, name, is_unique, dict.fromkeys(spellings, _ANY_TYPE))
 
-    def merge(self, other: "Evidence") -> None:
-        self.notations &= other.notations
-        self.is_utf8 &= other.is_utf8
-        self.example = self.example or other.example
-        self.odd_one = self.odd_one or other.odd_one
+    def add(self, raw: pa.Array, stated: Csv) -> tuple[Sequence[str], pa.Array]:
+        """Return the spellings that give the cells' values, and those. Arrow may have typed `raw`."""
+        found = {} if raw.type == pa.binary() else {"plain": raw}
+        is_word = not found and len(raw) and _WORD.fullmatch(raw[0].as_py())  # Spares many attempts.
+        for spelling in () if found or is_word else self.fits:
+            if "plain" not in found or (spelling == "," and found["plain"].type == pa.float64()):
+                with suppress(ValueError):
+                    found[spelling] = read_cells(raw, spelling, stated)
+        if any(each.null_count == len(each) for each in found.values()):
+            return _SPELLINGS, pa.nulls(len(raw))
+        if "plain" in found and (plain := found["plain"]).type in _NUMBERS:
+            found |= dict.fromkeys("." if plain.type == pa.float64() else ".,", plain)
+        values = next(iter(found.values()), raw)
+        if not found:
+            try:
+                values = raw.cast(pa.string())
+            except pa.ArrowInvalid:
+                self.is_utf8 = False
+        if self.fits and self.is_utf8 and raw.type == pa.binary() and not (found and self.example):
+            self.example = _example(raw.cast(pa.string()), bool(found)) or self.example
+        held = _types_holding(values) if found else frozenset()
+        self._narrow({name: held if each is values else _types_holding(each) for name, each in found.items()})
+        self.is_empty = False
+        return [spelling for spelling in found if found[spelling] is values] or [TEXT], values
 
-    def decide(self, dialect: Dialect) -> tuple[str, str | None]:
-        """The notation, and for text the reason, to follow the file's name."""
-        if not self.is_utf8:
-            return UNDECODABLE, "is not in UTF-8: save it as that"
-        fitting = [name for name in _NOTATIONS if name in self.notations]
-        if fitting[:1] == ["digits"]:
-            return TEXT, f"has integers there, such as {self.example}, that no 64-bit type holds"
-        point = next((name for name in fitting if name in ("plain", "whole with commas", "point")), None)
-        comma = next((name for name in fitting if name in ("whole with points", "comma")), None)
-        if point and comma and fitting[0] == point:
-            if dialect.decimal is None and (point != "plain" or dialect.delimiter == ";"):
-                return TEXT, (
-                    f"has {self.example!r} there, and nothing shows whether that mark is for decimals or for "
-                    "thousands: save the file without thousands marks, with commas between the values"
-                )
-            return (comma if dialect.decimal == "," else point), None
-        if comma and fitting[0] == comma and dialect.delimiter == "," and dialect.decimal == ".":
-            return TEXT, f"has {self.example!r} there, but decimal points elsewhere"
-        if fitting:
-            return fitting[0], None
-        if self.odd_one is None:
-            return TEXT, f"has {self.example!r} there, which is not written as the other values are"
-        return TEXT, f"has {self.odd_one!r} there, which is not a number, a boolean or an ISO 8601 date"
+    def merge(self, parts: list["Column"]) -> None:
+        for part in parts:
+            self._narrow(part.fits)
+        self.example = next(
+            (part.example for part in sorted(parts, key=lambda p: bool(p.fits)) if part.example), None
+        )
+        self.is_utf8, self.is_empty = all(p.is_utf8 for p in parts), all(p.is_empty for p in parts)
 
+    def _narrow(self, fits: dict[str, frozenset[int]]) -> None:
+        self.fits = {
+            each: types for each in self.fits if each in fits and (types := self.fits[each] & fits[each])
+        }
 
-def _first(cells: pa.Array, skipped: pa.Array) -> str | None:
-    index = pc.index(skipped, False).as_py()
-    return None if index < 0 else str(cells[index].as_py()[:60])
-
-
-def type_of(notation: str) -> pa.DataType:
-    return _NOTATIONS[notation].type if notation in _NOTATIONS else pa.string()
-
-
-def common_type(types: set[pa.DataType]) -> pa.DataType | None:
-    """For a column whose type differs between files."""
-    types = types - {pa.null()} or {pa.null()}
-    chains = (
-        [pa.int64(), pa.uint64(), pa.float64()],
-        [pa.date32(), pa.timestamp("us"), pa.timestamp("ns")],
-        [pa.timestamp("us", "UTC"), pa.timestamp("ns", "UTC")],
-    )
-    if len(types) == 1:
-        return next(iter(types))
-    return next((max(types, key=chain.index) for chain in chains if types <= set(chain)), None)
+    def decide(self, dialect: "Dialect") -> str:
+        fits, doubt = self.fits.keys(), None
+        self.spelling = next(iter(fits), TEXT)
+        if {".", ","} <= fits and re.search("[.,]", self.example or ""):
+            self.spelling = dialect.decimal or (
+                "plain" if "plain" in fits and dialect.delimiter != ";" else TEXT
+            )
+            doubt = "and nothing shows whether that mark is for decimals or for thousands"
+            doubt += ": give roundel.Csv its decimal"
+        elif fits == {","} and dialect.delimiter == "," and dialect.decimal != ",":
+            self.spelling, doubt = (
+                TEXT,
+                "which could be a list or have a decimal comma: give roundel.Csv its decimal",
+            )
+        elif {"day first", "month first"} <= fits and not self.is_empty:
+            self.spelling, doubt = (
+                TEXT,
+                "and no date shows whether the day is first: give roundel.Csv its date_format",
+            )
+        doubt = doubt or "so its values are not all booleans, dates, or numbers that one 64-bit type holds"
+        self.reason = f"has {self.example!r} there, {doubt}" if self.example else "has text there"
+        return self.spelling
 
 
-def read_cells(raw: pa.Array, notation: str, type: pa.DataType, dialect: Dialect) -> pa.Array:
-    if pa.types.is_null(type):
-        return pa.nulls(len(raw))
-    cells = raw.cast(pa.string())
-    if pa.types.is_string(type):
-        return pc.utf8_trim(cells, " ") if dialect.is_padded else cells
-    return _NOTATIONS[notation].read(_tidy(cells)).cast(type)
+def _example(cells: pa.Array, fits: bool) -> str | None:
+    usual = r"^\s*[-+]?\d*\s*$" if fits else r"^\s*([-+]?\d{0,15}([.,]\d*)*|\d{4}-\d\d-\d\d.*)\s*$"
+    odd = cells.filter(pc.invert(pc.or_(pc.match_substring_regex(cells, usual), pc.is_in(cells, _NULLS))))
+    return str((odd if len(odd) else cells)[0])[:60] if len(odd) or not fits else None
