@@ -31,6 +31,8 @@ SCRIPTS = {
     "keras_step": ["keras_step.py"],
     "loader": ["loader.py"],
     "spill": ["spill.py"],
+    "bounds": ["bounds.py"],
+    "csv_files": ["csv_files.py"],
     "ray_data": ["ray_data.py"],
     "vineyard_memory": ["vineyard_memory.py"],
     "failures": ["failures.py"],

@@ -6,6 +6,7 @@ is kept in its field's metadata.
 
 import contextlib
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ import pyarrow.compute as pc
 from roundel._core.data import MAX_NESTING
 from roundel._data.leaves import is_extension, is_list, is_simple, with_values
 from roundel._data.marks import declared_orders
+from roundel._data.sizes import slices_within
 
 PROBLEM = b"roundel:problem"
 
@@ -100,6 +102,19 @@ def _admit_column(field: pa.Field, batch: pa.RecordBatch, index: int) -> tuple[p
         return unusable(field.name, f"is not valid Arrow data: {error}", batch.num_rows)
     array = _decoded(array)
     return pa.field(field.name, array.type, metadata=field.metadata), array
+
+
+def admit_in_slices(batch: pa.RecordBatch, max_bytes: int) -> Iterator[pa.RecordBatch]:
+    """Runs and views can stand for far more than they take, so they are decoded `max_bytes` at a time."""
+    types = batch.schema.types
+    places = [i for i, t in enumerate(types) if not (is_simple(t) or is_too_deep(t)) and _is_encoded(t)]
+    try:
+        encoded = [batch.column(i) for i in places]
+        for array in encoded:
+            _validate(array)
+    except (pa.ArrowInvalid, pa.ArrowIndexError):  # `admit` says which.
+        encoded = []
+    return map(admit, slices_within(batch, encoded, max_bytes) if encoded else [batch])
 
 
 def admit(batch: pa.RecordBatch) -> pa.RecordBatch:

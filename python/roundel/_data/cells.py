@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from roundel._core.data import MAX_NESTING, nests_deeper
 from roundel._data.admit import is_too_deep, table_of, unusable
 from roundel._data.leaves import is_list, leaves_of, with_values
 from roundel._data.marks import DECLARED, marked
@@ -74,6 +75,8 @@ def _of_times(cells: Sequence[Any], from_pandas: bool) -> pa.Array:
 
 
 def _of_objects(cells: Sequence[Any], from_pandas: bool) -> pa.Array:
+    if getattr(cells, "dtype", np.object_) == np.object_ and nests_deeper(cells, MAX_NESTING + 1):
+        raise ValueError(f"it is nested more than {MAX_NESTING} levels deep")  # Arrow could run out of stack.
     array = pa.array(cells, from_pandas=from_pandas)
     type = array.type
     if not type.num_fields or is_too_deep(type):

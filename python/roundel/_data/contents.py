@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from roundel._core import data as core
-from roundel._data.admit import admit
+from roundel._data.admit import admit_in_slices
 from roundel._data.balance import balance
 from roundel._data.convert import pack
 from roundel._data.encoding import Encoding
@@ -79,18 +79,19 @@ class Builder:
         self._profiles = only_categories(like or {})
 
     def add(self, batches: Iterable[pa.RecordBatch], expected_rows: int = 0) -> None:
-        for batch in batches:
-            if len(batch) == 0 or batch.num_columns == 0:
-                continue
-            in_place = IN_PLACE in (batch.schema.metadata or {})
-            batch = admit(batch)
-            if not self._schemas or not batch.schema.equals(self._schemas[-1][1], check_metadata=True):
-                self._schemas.append((f"the batch at row {self.rows}", batch.schema))
-            self.rows += len(batch)
-            for part in cut(batch, piece_bytes(self._store.limit)):
-                add_batch(self._profiles, part)
-                to_come = max(expected_rows - self.rows, 0)
-                self._pieces.append(self._store.refer(part) if in_place else self._store.keep(part, to_come))
+        size = piece_bytes(self._store.limit)
+        for given in (batch for batch in batches if len(batch) and batch.num_columns):
+            in_place = IN_PLACE in (given.schema.metadata or {})
+            for batch in map(self._store.with_known_dictionaries, admit_in_slices(given, size)):
+                if not self._schemas or not batch.schema.equals(self._schemas[-1][1], check_metadata=True):
+                    self._schemas.append((f"the batch at row {self.rows}", batch.schema))
+                self.rows += len(batch)
+                for part in cut(batch, size):
+                    add_batch(self._profiles, part)
+                    to_come = max(expected_rows - self.rows, 0)
+                    self._pieces.append(
+                        self._store.refer(part) if in_place else self._store.keep(part, to_come)
+                    )
 
     def finish(self, peers: Peers, balanced: bool) -> Steps[Contents]:
         own = unify(self._schemas) if self._schemas else None

@@ -1,6 +1,6 @@
 """Handing the driver's own data to workers on the same host.
 
-The rows go into files that have no name: in memory, or on disk once they pass the default limit. Workers open
+The rows go into files that have no name: in memory, or on disk once they pass half the limit. Workers open
 them through /proc, so each reads only its part, at its own pace, and nothing outlives the driver.
 """
 
@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from roundel._data.admit import admit
-from roundel._data.memory import default_limit
+from roundel._data.admit import admit_in_slices
 from roundel._data.part import Part, share_of
 from roundel._data.spill import BatchFile, deserialize, open_spill_file
-from roundel._data.store import cut
+from roundel._data.store import cut, size_of
 
 _BATCH_BYTES = 2 << 20
 
@@ -46,20 +45,17 @@ class HandedPart(Part):
             yield deserialize(files[path].read_buffer(size)).slice(start, stop - start)
 
 
-def hand_off(batches: Iterable[pa.RecordBatch], num_parts: int) -> list[Part]:
+def hand_off(batches: Iterable[pa.RecordBatch], num_parts: int, limit: int) -> list[Part]:
     """Consecutive rows for each part, as evenly as they divide. Empty if there are no rows."""
     files = [BatchFile(os.memfd_create("roundel-rows"), "the rows for the workers")]
-    limit = default_limit() // 2
     written = []
-    for batch in batches:
-        if len(batch) == 0 or batch.num_columns == 0:
-            continue
-        batch = admit(batch)
+    given = (batch for batch in batches if len(batch) and batch.num_columns)
+    for batch in (part for each in given for part in admit_in_slices(each, _BATCH_BYTES)):
         shared = sum(
             column.dictionary.nbytes for column in batch.columns if pa.types.is_dictionary(column.type)
         )
         for piece in cut(batch, max(_BATCH_BYTES, 4 * shared)):
-            if len(files) == 1 and files[0].size > limit:
+            if len(files) == 1 and files[0].size + size_of(piece) + shared > limit // 2:
                 files.append(BatchFile(*open_spill_file()))
             path = f"/proc/{os.getpid()}/fd/{files[-1].descriptor}"
             written.append(_Slice(path, *files[-1].append(piece), 0, len(piece)))

@@ -1,8 +1,10 @@
 """A column taken apart into leaves: one for each struct field, each a kind of value under some lists."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -166,25 +168,43 @@ def rewritten(array: pa.Array, changes: Mapping[tuple[str, ...], Callable[[pa.Ar
     return pa.StructArray.from_arrays(children, names, mask=array.is_null())
 
 
+def is_same(a: pa.Array, b: pa.Array) -> bool:
+    """Whether two arrays are the very same memory, which takes no time to see."""
+    places = ([len(each), each.offset, *(b and b.address for b in each.buffers())] for each in (a, b))
+    return bool(a.type == b.type and operator.eq(*places))
+
+
 class Recoder:
     """Gives each value's place in the same `categories`. Most batches have the dictionary of the last."""
 
     def __init__(self) -> None:
-        self._dictionary = self._places = pa.nulls(0)
+        self._dictionary: pa.Array | None = None
+        self._places: pa.Array | None = None
+        self._order: Any = None
 
     def __call__(self, array: pa.DictionaryArray, categories: pa.Array) -> pa.Array:
-        if array.dictionary.equals(categories):
-            return array.indices
-        if not len(self._places) or not array.dictionary.equals(self._dictionary):
-            self._dictionary = array.dictionary
-            values = array.dictionary.cast(categories.type)
-            self._places = pc.index_in(values, value_set=categories, skip_nulls=True)
-        return self._places.take(array.indices)
+        dictionary, last = array.dictionary, self._dictionary
+        if last is None or not (is_same(dictionary, last) or dictionary.equals(last)):
+            self._places = None if dictionary.equals(categories) else self._find(dictionary, categories)
+        self._dictionary = dictionary
+        return array.indices if self._places is None else self._places.take(array.indices)
 
-
-def codes_of(array: pa.DictionaryArray, categories: pa.Array) -> pa.Array:
-    """Each value's place in `categories`."""
-    return Recoder()(array, categories)
+    def _find(self, values: pa.Array, categories: pa.Array) -> pa.Array:
+        """Arrow would hash all the categories again for each batch's few, so those are found by bisection."""
+        values = values.cast(categories.type)
+        if len(categories) < 16 * max(len(values), 1024) or (
+            _kind_of(values.type) not in (Kind.TEXT, Kind.BYTES) and not pa.types.is_integer(values.type)
+        ):
+            return pc.index_in(values, value_set=categories, skip_nulls=True)
+        if self._order is None:
+            self._order = pc.sort_indices(categories).to_numpy()
+        places, last = np.zeros(len(values), np.int64), len(categories) - 1
+        for bit in reversed(range(last.bit_length())):
+            tried = np.minimum(places + (1 << bit), last)
+            reached = pc.less_equal(categories.take(self._order[tried]), values).fill_null(False)
+            places = np.where(reached.to_numpy(zero_copy_only=False), tried, places)
+        found = pa.array(self._order[places], pa.int32())
+        return pc.if_else(pc.equal(categories.take(found), values), found, None)
 
 
 def extract(column: pa.Array, leaf: Leaf, finish: Callable[[pa.Array], pa.Array] | None = None) -> pa.Array:

@@ -1,17 +1,15 @@
 """How much memory a shard may use."""
 
-import contextlib
 import os
 import re
 import resource
-from collections.abc import Iterator
 from numbers import Real
 from pathlib import Path
 
 import pyarrow as pa
 
 from roundel._core.data import trim_heap
-from roundel._runtime import state
+from roundel._runtime import cgroups, state
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?(b?)\s*", re.IGNORECASE)
 UNLIMITED = 1 << 62
@@ -42,30 +40,16 @@ def resolve_limit(memory_limit: int | str | None) -> int:
     return int(min(size, UNLIMITED))
 
 
-def _cgroup_limits(root: Path) -> Iterator[int]:
-    """The limits of this process's control group and of those above it, under cgroups 1 and 2."""
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            mount = root / "sys/fs/cgroup" / controllers
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            path = Path(group.lstrip("/"))
-            for folder in (path, *path.parents):
-                with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
-                    yield int((mount / folder / name).read_text())
-
-
 def default_limit(root: Path = Path("/")) -> int:
     """Half of this rank's share of the memory that it may use. The other half is for the model."""
-    memory = min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_cgroup_limits(root)])
+    memory = min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), cgroups.memory_limit(str(root))])
     jvm_heap = _parse_size(os.environ.get("SPARK_EXECUTOR_MEMORY", "")) or 0
     ranks = state.local_size() if state.is_initialized() else 1
     share = max(memory - jvm_heap, memory / 10) / ranks
     caps = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     caps.append(int(_parse_size(os.environ.get("PYSPARK_EXECUTOR_MEMORY_MB", "") + "m") or 0))
-    caps.append(int(jvm_heap / ranks))  # YARN enforces an executor's size without any control group.
+    # YARN enforces an executor's size without any control group, and Python lives in its overhead.
+    caps.append(int((_parse_size(os.environ.get("ROUNDEL_EXECUTOR_OVERHEAD", "")) or jvm_heap) / ranks))
     return int(min([share, *(cap for cap in caps if cap > 0)]) / 2)
 
 

@@ -13,6 +13,7 @@ IN_PLACE = b"roundel:in_place"
 
 class Part(ABC):
     expected_rows = 0  # At least this many, once `agree` has run.
+    limit = 0  # The memory that `agree` may keep rows in.
 
     def agree(self, peers: Peers) -> Steps[None]:
         """Settle with the other ranks what must be known before reading. Never yields None."""

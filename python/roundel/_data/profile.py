@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from roundel._core import data as core
-from roundel._data.leaves import Kind, Leaf, codes_of, extract, leaves_of
+from roundel._data.leaves import Kind, Leaf, extract, is_same, leaves_of
 from roundel._data.marks import is_declared
 
 
@@ -36,9 +36,14 @@ class Profile:
     problem: str | None = None
 
     dictionaries: list[pa.Array] = field(default_factory=list)
+    unmerged: int = 0  # The size of all but the first.
     is_uniform: bool = True  # Whether they have all been the same.
     codes: pa.Array | None = None  # The categories in the order of their codes, once that is settled.
     is_pinned: bool = False  # Whether even numbers give codes, whatever their dtype.
+    last_seen: pa.Array | None = None  # The latest batch's dictionary.
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"last_seen": None}
 
     @classmethod
     def of_array(cls, array: pa.Array) -> "Profile":
@@ -80,7 +85,8 @@ class Profile:
         elif len(dictionary) and not _are_equal(known[-1], dictionary):
             self.is_uniform = False
             known.append(dictionary)
-            if len(known) > 32 or sum(map(len, known)) > 3 * len(known[0]):
+            self.unmerged += len(dictionary) + 64
+            if self.unmerged > 2 * len(known[0]):  # So that merging takes linear time in all.
                 self.as_seen()
 
     def categories(self) -> pa.Array:
@@ -91,6 +97,7 @@ class Profile:
         """Those values in order of first appearance, which depends on how the rows were partitioned."""
         known = self.dictionaries
         if len(known) > 1:
+            self.unmerged = 0
             known[:] = [pa.chunked_array([values.cast(known[-1].type) for values in known]).unique()]
         return known[0]
 
@@ -106,10 +113,19 @@ def _add_leaf(profile: Profile, column: pa.Array, leaf: Leaf) -> None:
     """A category of numbers is profiled by those. What its codes need follows from their count."""
 
     def note_categories(array: pa.DictionaryArray) -> pa.Array:
-        known = array.dictionary.drop_null()
-        if profile.codes is None and not (profile.dictionaries and known.equals(profile.dictionaries[-1])):
-            profile.add_categories(known.unique())
-        return codes_of(array, known)
+        given = array.dictionary
+        if profile.codes is None and not (
+            profile.last_seen is not None and is_same(given, profile.last_seen)
+        ):
+            known, profile.last_seen = given.drop_null(), given
+            if not (profile.dictionaries and known.equals(profile.dictionaries[-1])):
+                distinct = known.unique()
+                profile.add_categories(known if len(distinct) == len(known) else distinct)
+        return (
+            pc.if_else(given.is_valid().take(array.indices), array.indices, None)
+            if given.null_count
+            else array.indices
+        )
 
     try:
         array = extract(column, leaf, note_categories if leaf.kind is Kind.CATEGORY else None)

@@ -27,6 +27,7 @@ def _build(
 ) -> Steps[Contents]:
     limit = resolve_limit(memory_limit)
     part = open_part(data, columns)
+    part.limit = limit
     # Only some kinds of part have anything to agree on, and ranks may have different kinds.
     talk = part.agree(peers)
     said = next(talk, None)
@@ -55,7 +56,7 @@ class Shard:
         data: This rank's rows: a pandas or Polars frame, a DuckDB result, Arrow data or anything else with
             `__arrow_c_stream__`, or an iterable of these. Or Parquet, Arrow IPC or CSV files, as a path,
             folder, glob, fsspec URL or a list of them; ranks that name the same file divide it. Or a
-            `roundel.vineyard.Frame`. None is no rows.
+            `roundel.Csv` or a `roundel.vineyard.Frame`. None is no rows.
         balance: Move surplus rows until the ranks differ by at most one.
         memory_limit: Bytes, or a size such as "2GB", past which the rows go to local disk. By default, half
             of this rank's share of the container's memory.

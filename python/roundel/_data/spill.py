@@ -7,12 +7,24 @@ import weakref
 
 import pyarrow as pa
 
+_ON_DISK = "/var/tmp"
+
 
 def _spill_folder() -> str:
     for setting in ("ROUNDEL_SPILL_DIR", "SPARK_LOCAL_DIRS"):
         if folders := os.environ.get(setting):
             return folders if setting == "ROUNDEL_SPILL_DIR" else folders.split(",")[0]
-    return tempfile.gettempdir()
+    usual = tempfile.gettempdir()
+    is_better = _is_memory(usual) and os.access(_ON_DISK, os.W_OK) and not _is_memory(_ON_DISK)
+    return _ON_DISK if is_better else usual
+
+
+def _is_memory(folder: str) -> bool:
+    """Rows that spill to tmpfs free nothing."""
+    number = os.stat(folder).st_dev
+    with open("/proc/self/mountinfo", errors="replace") as mounts:
+        own = (line for line in mounts if line.split()[2] == f"{os.major(number)}:{os.minor(number)}")
+        return any(line.partition(" - ")[2].startswith(("tmpfs", "ramfs")) for line in own)
 
 
 def open_spill_file() -> tuple[int, str]:

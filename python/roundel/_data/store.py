@@ -1,12 +1,12 @@
 """A rank's Arrow data: in memory up to a limit, and past that on disk."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from roundel._data.leaves import is_simple
+from roundel._data.leaves import is_same, is_simple
 from roundel._data.memory import release_unused
 from roundel._data.spill import BatchFile, open_spill_file
 
@@ -45,6 +45,11 @@ def compact(batch: pa.RecordBatch) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(columns, schema=batch.schema)
 
 
+def _dictionary_columns(batch: pa.RecordBatch) -> list[tuple[int, str, pa.Array]]:
+    places = (i for i, type in enumerate(batch.schema.types) if pa.types.is_dictionary(type))
+    return [(i, batch.schema.field(i).name, batch.column(i)) for i in places]
+
+
 class Piece:
     """A record batch that a Store keeps."""
 
@@ -53,13 +58,23 @@ class Piece:
         self.size = size_of(batch)
         self._store = store
         self._batch = batch
+        self._schema = batch.schema
+        self._shared = store.shared_dictionaries(batch)  # They stay in memory, and only the codes spill.
+        self.size += store.new_dictionary_bytes(batch, self._shared)
         self._place: tuple[BatchFile, int, int] | None = None
 
     def read(self) -> pa.RecordBatch:
         if self._place is None:
             return self._batch
         file, offset, size = self._place
-        return file.read(offset, size)
+        batch = file.read(offset, size)
+        if not self._shared:
+            return batch
+        columns = batch.columns
+        for i, dictionary in self._shared.items():
+            ordered = self._schema.types[i].ordered
+            columns[i] = pa.DictionaryArray.from_arrays(columns[i], dictionary, ordered=ordered, safe=False)
+        return pa.RecordBatch.from_arrays(columns, schema=self._schema)
 
     def take(self) -> pa.RecordBatch:
         """Read the batch for the last time."""
@@ -71,7 +86,11 @@ class Piece:
 
     def move_to(self, file: BatchFile) -> None:
         if self._batch is not None:
-            self._place = (file, *file.append(compact(self._batch)))
+            batch = self._batch
+            if self._shared:
+                columns = [c.indices if i in self._shared else c for i, c in enumerate(batch.columns)]
+                batch = pa.RecordBatch.from_arrays(columns, batch.schema.names)
+            self._place = (file, *file.append(compact(batch)))
             self._batch = None
             self._store.resident -= self.size
 
@@ -85,6 +104,34 @@ class Store:
         # Weak, so that a dropped shard is freed at once and not by a later collection of cycles.
         self._in_memory: list[weakref.ref[Piece]] = []
         self._file: BatchFile | None = None
+        self._first: dict[str, pa.Array] = {}  # Each column's first dictionary.
+        self._last: dict[str, pa.Array] = {}
+
+    def with_known_dictionaries(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Readers give each batch its own copy of one dictionary."""
+        columns = None
+        for i, name, column in _dictionary_columns(batch):
+            if (first := self._first.setdefault(name, column.dictionary)).equals(column.dictionary):
+                columns = columns or batch.columns
+                columns[i] = pa.DictionaryArray.from_arrays(
+                    column.indices, first, ordered=column.type.ordered, safe=False
+                )
+        return pa.RecordBatch.from_arrays(columns, schema=batch.schema) if columns else batch
+
+    def shared_dictionaries(self, batch: pa.RecordBatch) -> dict[int, pa.Array]:
+        known = ((i, self._first.get(name), column) for i, name, column in _dictionary_columns(batch))
+        return {
+            i: first for i, first, column in known if first is not None and is_same(first, column.dictionary)
+        }
+
+    def new_dictionary_bytes(self, batch: pa.RecordBatch, shared: Container[int]) -> int:
+        """Any other dictionary counts once, with the first of the slices that have it."""
+        size = 0
+        for i, name, column in _dictionary_columns(batch):
+            if i not in shared and not (name in self._last and is_same(self._last[name], column.dictionary)):
+                self._last[name] = column.dictionary
+                size += column.dictionary.nbytes
+        return size
 
     def keep(self, batch: pa.RecordBatch, rows_to_come: int = 0) -> Piece:
         """Rows that are sure to pass the limit go to disk from the first."""

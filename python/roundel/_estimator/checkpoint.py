@@ -84,8 +84,10 @@ class CheckpointFile:
 
     def is_shared(self) -> bool:
         """Return whether this process sees the store that the driver sees."""
-        with self._explaining("open on a worker"):
+        try:
             return self.claim.stands()
+        except Exception:  # it may lack a package or a key that the driver has
+            return False
 
     @contextlib.contextmanager
     def _explaining(self, action: str) -> Iterator[None]:

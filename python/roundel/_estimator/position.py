@@ -14,6 +14,20 @@ class OtherFit(Exception):
     """The checkpoint belongs to another fit than this one. The message says how they differ."""
 
 
+class History(list[dict[str, Any]]):
+    """Every checkpoint has all the epochs so far, so each is turned into JSON only once."""
+
+    def __init__(self, entries: Sequence[dict[str, Any]] = ()) -> None:
+        self.text = ""
+        self.catch_up(entries)
+
+    def catch_up(self, entries: Sequence[dict[str, Any]]) -> "History":
+        for entry in entries[len(self) :]:
+            self.text += ", " * bool(self) + json.dumps(entry)
+            self.append(entry)
+        return self
+
+
 @dataclasses.dataclass(frozen=True)
 class FitSoFar:
     """What a fit needs to go on after an interruption. Once it has finished, later fits ignore it."""
@@ -47,9 +61,11 @@ class Position:
                     raise OtherFit(difference)
 
     def to_json(self) -> str:
-        record = vars(self) | {"fit": vars(self.fit)} | self.place._asdict()
-        del record["place"]
-        return json.dumps(record)
+        record = {name: value for name, value in vars(self).items() if name not in ("fit", "place")}
+        fit = {name: value for name, value in vars(self.fit).items() if name != "history"}
+        history = self.fit.history if isinstance(self.fit.history, History) else History(self.fit.history)
+        start = json.dumps(record | self.place._asdict() | {"fit": fit}).removesuffix("}}")
+        return f'{start}, "history": [{history.text}]}}}}'
 
     @classmethod
     def from_json(cls, text: str) -> "Position":

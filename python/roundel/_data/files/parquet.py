@@ -1,8 +1,11 @@
 """Parquet files."""
 
-from collections.abc import Iterator
+import functools
+import re
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 
 from roundel._data.files.calendars import Calendar
@@ -10,14 +13,17 @@ from roundel._data.files.columnar import ColumnarPart
 from roundel._data.files.commits import Commits
 from roundel._data.files.locate import File, expand
 from roundel._data.files.part import Sharing
+from roundel._data.leaves import Kind, leaves_of, rewritten
 from roundel._data.marks import in_utc
 from roundel._data.peers import Steps
+from roundel._data.sizes import row_bytes, slices_within
 
 if TYPE_CHECKING:
     import pyarrow.parquet as pq
 
 # Spark's and Hive's timestamps. In nanoseconds they would wrap around outside the years 1677 to 2262.
 INT96_UNIT = "us"
+_FEWEST_ROWS = 16
 
 
 def _int96_columns(reader: "pq.ParquetFile") -> set[str]:
@@ -68,13 +74,15 @@ class ParquetPart(ColumnarPart):
         names = list(dict.fromkeys(self._schema.names))
         # With a buffer, a row group is read a page at a time rather than whole.
         buffer_size = max(size // len(names), 64 << 10 if file.is_local else 1 << 20)
-        reader = pq.ParquetFile(
+        open_file = functools.partial(
+            pq.ParquetFile,
             stream,
             buffer_size=buffer_size,
             pre_buffer=False,
             page_checksum_verification=True,
             coerce_int96_timestamp_unit=INT96_UNIT,
         )
+        reader = open_file()
         int96 = _int96_columns(reader)
         calendar = Calendar(reader.metadata.metadata or {}, int96)
         start = 0
@@ -84,7 +92,7 @@ class ParquetPart(ColumnarPart):
             if start <= units.start or row >= units.stop or group.num_rows == 0:
                 continue
             rows = max(1, size * group.num_rows // max(1, _decoded_bytes(group, names)))
-            for batch in reader.iter_batches(min(rows, group.num_rows), [index], names, use_threads=False):
+            for batch in _batches(reader, open_file, index, names, min(rows, group.num_rows), size):
                 first = max(units.start - row, 0)
                 if first < len(batch):
                     own = batch.slice(first, units.stop - row - first)
@@ -99,6 +107,57 @@ class ParquetPart(ColumnarPart):
                 raise ValueError(
                     f"its footer gives row group {index} {group.num_rows} rows, but it has {found}"
                 )
+
+
+def _batches(
+    reader: "pq.ParquetFile",
+    open_file: Callable[..., Any],
+    index: int,
+    names: list[str],
+    rows: int,
+    size: int,
+) -> Iterator[pa.RecordBatch]:
+    """Repeated text may be any multiple of its size in the file, so it is decoded once that is known."""
+    group, wanted = reader.metadata.row_group(index), {name.partition(".")[0] for name in names}
+    texts = {
+        chunk.path_in_schema: chunk.total_uncompressed_size
+        for chunk in map(group.column, range(group.num_columns))
+        if chunk.physical_type == "BYTE_ARRAY"
+        and chunk.path_in_schema.partition(".")[0] in wanted
+        and any("DICTIONARY" in encoding for encoding in chunk.encodings)
+        and chunk.total_uncompressed_size * chunk.num_values > size
+    }
+    if not texts:
+        yield from reader.iter_batches(rows, [index], names, use_threads=False)
+        return
+
+    def batches(coded: list[str], rows: int) -> Any:
+        file = open_file(metadata=reader.metadata, read_dictionary=coded)
+        return file.iter_batches(rows, [index], names, use_threads=False)
+
+    schema = next(batches([], 1)).schema
+    others = {field.name for field in schema if re.search("dictionary|extension|view|map<", str(field.type))}
+    paths = [path for path in texts if not any(f"{path}.".startswith(f"{name}.") for name in others)]
+    # Arrow would gather all of a large column in its dictionary, so its longest repeated value sets the pace.
+    if large := [path for path in paths if texts[path] > 4 * size]:
+        first = [column for column in next(batches(large, 1)).columns if pa.types.is_dictionary(column.type)]
+        longest = sum(np.max(row_bytes(column.dictionary), initial=0) for column in first)
+        rows = min(rows, max(_FEWEST_ROWS, 4 * size // max(int(longest), 1)))
+    for batch in batches([path for path in paths if path not in large], rows):
+        changed = [each for each, field in zip(batch.columns, schema, strict=True) if each.type != field.type]
+        for part in slices_within(batch, changed, size) if changed else [batch]:
+            yield pa.RecordBatch.from_arrays(list(map(_decoded, part.columns, schema)), schema=schema)
+
+
+def _decoded(column: pa.Array, field: pa.Field) -> pa.Array:
+    if column.type == field.type:
+        return column
+    plain = {
+        leaf.path[1:]: pa.DictionaryArray.dictionary_decode
+        for leaf in leaves_of(field.with_type(column.type))
+        if leaf.kind is Kind.CATEGORY
+    }
+    return rewritten(column, plain).cast(field.type)
 
 
 def _decoded_bytes(group: "pq.RowGroupMetaData", names: list[str]) -> int:
