@@ -57,6 +57,14 @@ def make_parser(program: str) -> argparse.ArgumentParser:
     add("-i", "--ssh-identity-file", metavar="FILE", help="the private key for ssh")
     add("--start-timeout", type=settings.positive, metavar="N", help="seconds to reach each host, and init()")
     add(
+        "-x",
+        dest="variables",
+        action="append",
+        default=[],
+        metavar="NAME[=VALUE]",
+        help="a variable for the ranks; remote ones get only these, the search paths and the job's settings",
+    )
+    add(
         "--network-interface",
         "--network-interfaces",
         dest="interfaces",

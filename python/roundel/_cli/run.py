@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from roundel._cli import doctor, settings
 from roundel._cli.flags import make_parser
 from roundel._engine import checks
+from roundel._engine.environment import named_variables
 from roundel._engine.hosts import place_ranks
 from roundel._engine.output import Output
 from roundel._engine.processes import Placement, ProcessJob
@@ -53,7 +54,7 @@ def _placement(flags: argparse.Namespace) -> Placement:
         Ssh(flags.ssh_port, flags.ssh_identity_file),
         interfaces=checks.interface_names(",".join(flags.interfaces)),
         start_timeout=flags.start_timeout,
-        env=settings.variables(flags),
+        env=named_variables(flags.variables) | settings.variables(flags),
         verbose=flags.verbose,
     )
 

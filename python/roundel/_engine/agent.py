@@ -11,14 +11,12 @@ import fcntl
 import os
 import selectors
 import signal
-import socket
 import subprocess
 import sys
 import threading
 import time
 
-from roundel import _core
-from roundel._channel import Message, keep_alive
+from roundel._channel import Channel, Message, keep_alive
 from roundel._engine.cores import usable_cores
 from roundel._engine.ports import reserved_port
 from roundel._errors import HorovodInternalError
@@ -54,7 +52,7 @@ def _driver_is_cut_off(address: str, secret: str, timeout: float) -> bool:
     does not count.
     """
     try:
-        with socket.socket(fileno=_core.dial(address, secret.encode(), timeout)) as line:
+        with Channel.dial(address, secret.encode(), timeout).socket as line:
             keep_alive(line, timeout)
             line.recv(1)
     except HorovodInternalError:
@@ -67,7 +65,7 @@ def _driver_is_cut_off(address: str, secret: str, timeout: float) -> bool:
 def _route_to(address: str, secret: str) -> list[str] | None:
     """Return this host's address and the driver's, as each reaches the other."""
     try:
-        with socket.socket(fileno=_core.dial(address, secret.encode(), _LOCATE_SECONDS)) as line:
+        with Channel.dial(address, secret.encode(), _LOCATE_SECONDS).socket as line:
             return [end[0].removeprefix("::ffff:") for end in (line.getsockname(), line.getpeername())]
     except (HorovodInternalError, OSError):
         return None

@@ -44,6 +44,7 @@ def run(
     np: int | None = None,
     min_np: int | None = None,
     max_np: int | None = None,
+    env: Mapping[str, str] | None = None,
 ) -> list[T]:
     """Call `func(*args, **kwargs)` in `num_proc` fresh processes, and return the results by rank.
 
@@ -59,6 +60,7 @@ def run(
         verbose: say what is started where.
         network_interfaces: the interfaces that ranks on different hosts may use.
         executable: the Python that the workers run. By default it is this one.
+        env: variables for the ranks. Remote ones get only these, the search paths and the job's settings.
 
     `np` and `network_interface` are deprecated spellings. `use_gloo`, `use_mpi`, `mpi_args` and
     `disable_cache` have no effect. The other arguments are for elastic training, and raise
@@ -87,6 +89,7 @@ def run(
         Ssh(ssh_port, ssh_identity_file),
         interfaces=checks.interface_names(network_interfaces),
         start_timeout=None if start_timeout is None else checks.check_timeout(start_timeout),
+        env=checks.check_env(env),
         python=os.fspath(executable or sys.executable),
         verbose=bool(verbose),
     )

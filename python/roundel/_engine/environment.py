@@ -2,14 +2,24 @@
 
 import collections
 import os
+import re
 from collections.abc import Mapping, Sequence
 
 from roundel._runtime.launchers.variables import marked_as_own
 
 LOOPBACK = "127.0.0.1"
 
-# These describe the machine that a process is on, so they are not carried to another.
-_OF_THIS_MACHINE = ("CUDA_VISIBLE_DEVICES", "HOSTNAME", "OLDPWD", "SHLVL", "_")
+_SETTING = re.compile(
+    "(ROUNDEL|HOROVOD)_.*|CUDA_LAUNCH_BLOCKING|CUDA_MODULE_LOADING|"
+    # Folders describe this machine, TF_CONFIG an outer job, and TF_VAR_ is Terraform's.
+    "(?!.*_(HOME|DIR)$|TF_CONFIG|TF_VAR_)"
+    "(NCCL|GLOO|TORCH|PYTORCH|TORCHDYNAMO|TORCHINDUCTOR|PL|KERAS|TF|XLA|JAX|CUBLAS|CUDNN)_.*"
+)
+_CREDENTIAL = re.compile(
+    "KEY|TOKEN(?!IZER)|SECRET|PASS(WORD|WD|PHRASE)?(_|$)|CREDENTIAL|AUTH|COOKIE|^KRB5", re.IGNORECASE
+)
+_URL_WITH_PASSWORD = re.compile(r"://[^/\s]*@")
+_OVER_SSH = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _OF_OTHER_LAUNCHERS = ("NODE_RANK", "GROUP_WORLD_SIZE", "ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE")
 
 
@@ -18,22 +28,32 @@ def stale_names() -> list[str]:
     return [name for name in os.environ if name in _OF_OTHER_LAUNCHERS or name.startswith("TORCHELASTIC_")]
 
 
-def portable_environment() -> dict[str, str]:
-    """Return this process's environment, as far as it makes sense on another machine."""
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name not in _OF_THIS_MACHINE and not name.startswith("SSH_")
-    }
+def is_credential(name: str) -> bool:
+    return bool(_CREDENTIAL.search(name))
 
 
 def job_settings() -> dict[str, str]:
-    """Return the driver's settings, which a cluster's processes started without. A job has its own secret."""
+    """Return the driver's settings, which other machines' processes lack. None is a key or a token."""
     return {
         name: value
         for name, value in os.environ.items()
-        if name.startswith(("ROUNDEL_", "HOROVOD_")) and name != "ROUNDEL_SECRET"
+        if _SETTING.fullmatch(name) and not (is_credential(name) or _URL_WITH_PASSWORD.search(value))
     }
+
+
+def remote_environment() -> dict[str, str]:
+    """Return what a process that is started over ssh needs of this one's environment."""
+    return job_settings() | {name: os.environ[name] for name in _OVER_SSH if name in os.environ}
+
+
+def named_variables(words: Sequence[str]) -> dict[str, str]:
+    """Return what `-x NAME` and `-x NAME=VALUE` ask for."""
+    found = {}
+    for name, has_value, value in (word.partition("=") for word in words):
+        if not name or not (has_value or name in os.environ):
+            raise ValueError(f"-x names the variable {name!r}, which is not set")
+        found[name] = value if has_value else os.environ[name]
+    return found
 
 
 def interface_variables(interfaces: Sequence[str]) -> dict[str, str]:

@@ -18,15 +18,15 @@ from roundel._engine import agent
 from roundel._engine.environment import (
     LOOPBACK,
     interface_variables,
-    portable_environment,
     rank_variables,
+    remote_environment,
     stale_names,
     with_master,
 )
 from roundel._engine.failure import Failure
 from roundel._engine.hosts import Host
 from roundel._engine.output import Output
-from roundel._engine.ssh import Ssh
+from roundel._engine.ssh import Ssh, advice_on
 from roundel._engine.supervisor import Supervisor
 from roundel._runtime import settings
 from roundel._runtime.launchers import own
@@ -133,6 +133,7 @@ class _RemoteAgent:
             self._process.wait(_EXIT_SECONDS)
         self._errors.seek(0)
         reason = self._errors.read().decode(errors="replace").strip() or "the connection ended"
+        reason += advice_on(reason, self.host.name)
         what = "was lost with" if self.started else "could not be started on"
         return Failure(rank, f"{what} the host {self.host.name}: {reason}")
 
@@ -230,7 +231,7 @@ class ProcessJob:
         variables = rank_variables([host.name for host in placement.hosts for _ in host.ranks])
         one_host = self._one_host or len(placement.hosts) == 1
         env = {
-            **portable_environment(),
+            **remote_environment(),
             **interface_variables(placement.interfaces),
             **placement.env,
             **own.job_variables(relay.address, relay.secret, one_host),

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import shlex
 import shutil
-import subprocess
 from collections.abc import Sequence
 
 
@@ -27,8 +26,14 @@ class Ssh:
             command += ["-p", str(self.port)]
         if self.identity_file is not None:
             command += ["-i", os.path.expanduser(self.identity_file)]
-        # Nobody can be asked about a new host's key. Any other policy that the user has set stands.
-        settings = subprocess.run([*command, "-G", "--", host], capture_output=True).stdout
-        if b"stricthostkeychecking ask" in settings.splitlines():
-            command += ["-o", "StrictHostKeyChecking=accept-new"]
         return [*command, "--", host, "exec " + shlex.join(remote)]
+
+
+def advice_on(refusal: str, host: str) -> str:
+    """Return what to add to ssh's own words."""
+    if "Host key verification failed" not in refusal:
+        return ""
+    return (
+        f" ssh does not trust this host's key, and nobody can be asked. Log in once with `ssh {host}` and "
+        "check the key, or set StrictHostKeyChecking in your ssh configuration"
+    )

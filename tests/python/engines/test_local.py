@@ -51,16 +51,17 @@ def test_workers_start_bare_with_their_share_of_the_cores(monkeypatch):
 @pytest.mark.parametrize(
     ("files", "most"),
     [
-        ({"cpu.max": "150000 100000"}, 1),
-        ({"cpu.max": "20000 100000"}, 1),
+        ({"pod/job/cpu.max": "150000 100000"}, 1),
+        ({"pod/cpu.max": "20000 100000", "pod/job/cpu.max": "max 100000"}, 1),
         ({"cpu.max": "max 100000"}, None),
-        ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+        ({"cpu,cpuacct/pod/cpu.cfs_quota_us": "100000", "cpu,cpuacct/pod/cpu.cfs_period_us": "100000"}, 1),
+        ({"cpu,cpuacct/cpu.cfs_quota_us": "-1", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, None),
     ],
 )
 def test_a_containers_quota_limits_the_cores(tmp_path, files, most):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {**files, "proc/self/cgroup": "3:cpu,cpuacct:/pod/job\n0::/pod/job\n"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert usable_cores(str(tmp_path)) == (most or len(os.sched_getaffinity(0)))
 

@@ -115,6 +115,20 @@ def test_workers_can_use_torch_distributed_and_get_their_old_variables_back(spar
     assert roundel.spark.run(lambda: os.environ["MASTER_PORT"], num_proc=2, env=asked) == ["4000"] * 2
 
 
+def test_an_executor_keeps_its_own_credentials(spark_cluster, capfd):
+    def set_ticket(batches):
+        os.environ["KRB5CCNAME"] = "the executor's"
+        yield from batches
+
+    spark_cluster.range(0, 2, 1, 2).mapInArrow(set_ticket, "id long", barrier=True).collect()
+    env = {"KRB5CCNAME": "the driver's", "HF_TOKEN": "named"}
+    assert (
+        roundel.spark.run(lambda: [*map(os.environ.get, env)], num_proc=2, env=env)
+        == [["the executor's", "named"]] * 2
+    )
+    assert "keeps its own KRB5CCNAME" in capfd.readouterr().err
+
+
 def test_a_borrowed_process_gets_its_own_values_back(monkeypatch):
     for name, value in torch_launch.STALE.items():
         monkeypatch.setenv(name, value)
@@ -147,7 +161,7 @@ def test_backend_sends_the_environment_and_passes_options_on(spark, monkeypatch,
     shown = io.StringIO()
     backend = SparkBackend(1, stdout=shown, prefix_output_with_timestamp=True, nics=["lo"], executable=python)
     names = ["OF_THE_DRIVER", "EXTRA", "CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME", "CHOSEN"]
-    assert backend.run(work, names, env={"EXTRA": "b"}) == [["a", "b", None, "lo", "yes"]]
+    assert backend.run(work, names, env={"EXTRA": "b"}) == [[None, "b", None, "lo", "yes"]]
     assert shown.getvalue().endswith(f"{time.localtime().tm_year}[0]<stdout>:line\n")
 
     backend = SparkBackend(env={"EXTRA": "c"})

@@ -56,12 +56,14 @@ def test_remote_ranks_get_the_directory_and_the_environment(sshd, tmp_path):
     directory.mkdir()
     (tmp_path / "hosts").write_text(f"localhost slots=1\n{REMOTE} slots=4\n")
     env = os.environ | {"MINE": "$a 'b'\n", "not-a-shell.name": "1", "CUDA_VISIBLE_DEVICES": "3"}
-    flags = ["-np", 2, "--hostfile", tmp_path / "hosts", *sshd.flags]
-    _, remote = printed(roundel_run(*flags, *python(SHOW_ENVIRONMENT), cwd=directory, env=env))
+    flags = ["-np", 2, "--hostfile", tmp_path / "hosts", *sshd.flags, "-x", "MINE", "-x", "not-a-shell.name"]
+    env |= {"AWS_SECRET_ACCESS_KEY": "made up", "NCCL_DEBUG": "WARN"}
+    local, remote = printed(roundel_run(*flags, *python(SHOW_ENVIRONMENT), cwd=directory, env=env))
     assert remote["SSH_CONNECTION"].endswith(f"{REMOTE} {sshd.port}")
     assert (remote["cwd"], remote["MINE"], remote["not-a-shell.name"]) == (str(directory), env["MINE"], "1")
     assert (remote["HOROVOD_HOSTNAME"], remote["HOROVOD_CROSS_RANK"]) == (REMOTE, "1")
-    assert "CUDA_VISIBLE_DEVICES" not in remote
+    assert (remote["NCCL_DEBUG"], remote["PATH"]) == ("WARN", env["PATH"])
+    assert {"CUDA_VISIBLE_DEVICES", "AWS_SECRET_ACCESS_KEY"} <= local.keys() - remote.keys()
 
 
 def test_a_function_runs_on_remote_ranks(sshd):
@@ -102,6 +104,17 @@ def test_a_host_that_refuses_the_key_is_named(sshd):
     assert done.returncode == 1
     assert f"rank 1 could not be started on the host {REMOTE}" in done.stderr
     assert "Permission denied" in done.stderr
+
+
+def test_an_unknown_host_is_refused_unless_the_user_allows_it(tmp_path, monkeypatch):
+    with running_sshd(tmp_path, REMOTE, free_port(REMOTE)) as stranger:
+        (tmp_path / "known_hosts").unlink()
+        monkeypatch.setenv("PATH", stranger.path)
+        done = roundel_run("-np", 1, "-H", REMOTE, *stranger.flags, "true")
+        assert done.returncode == 1 and f"Log in once with `ssh {REMOTE}`" in done.stderr
+        with (tmp_path / "ssh_config").open("a") as settings:
+            settings.write("StrictHostKeyChecking accept-new\n")
+        assert roundel_run("-np", 1, "-H", REMOTE, *stranger.flags, "true").returncode == 0
 
 
 def test_a_host_that_never_answers_ends_in_the_start_timeout():

@@ -46,6 +46,8 @@ def running_sshd(folder, address, port, prefix=(), beside=None):
         KbdInteractiveAuthentication no
         ForceCommand printf 'Welcome, says a login script'; eval "$SSH_ORIGINAL_COMMAND"
     """)
+    with ((beside.folder if beside else folder) / "known_hosts").open("a") as known:
+        known.write(f"[{address}]:{port} {(folder / 'host_key.pub').read_text()}")
     # ssh finds its files by the password database, so setting HOME would not do.
     (folder / "ssh_config").write_text(f"""
         User {pwd.getpwuid(os.getuid()).pw_name}
