@@ -67,8 +67,11 @@ def run_job(
     on_event: OnEvent | None = None,
     use_gpu: bool | None = False,
     repeatable: bool = False,
+    local_gpus: Callable[[], int] = lambda: 0,
 ) -> list[T]:
     """As `run_on_dataframe`, with a backend's options and a receiver for the workers' events.
+
+    Local processes are by default one for each of the `local_gpus`, if there are any.
 
     Only Ray needs the rest. `use_gpu` reserves GPUs, and None does so if there are enough. With `repeatable`,
     a rank's rows do not depend on where the blocks lie.
@@ -81,7 +84,7 @@ def run_job(
 
         options = _driver.options_for_fit(_ray_options(backend, num_proc), use_gpu, repeatable)
         return _driver.run_on_dataset(_call.Work.of(fn, shard=shard), df, columns, options, on_event)
-    return _run_on(df, Task.of(fn, shard=shard), num_proc, columns, backend, on_event)
+    return _run_on(df, Task.of(fn, shard=shard), num_proc, columns, backend, on_event, local_gpus)
 
 
 def schema_of(df: Any, backend: Any = None) -> "pa.Schema":
@@ -114,6 +117,7 @@ def _run_on(
     columns: Sequence[str] | None,
     backend: Any = None,
     on_event: OnEvent | None = None,
+    local_gpus: Callable[[], int] = lambda: 0,
 ) -> list[Any]:
     if is_spark_frame(df):
         from roundel.spark import _driver
@@ -136,6 +140,6 @@ def _run_on(
         from roundel.vineyard._driver import run_on_frame
 
         return run_on_frame(task, df, num_proc, columns, on_event)
-    size = usable_cores() if num_proc is None else checks.check_count("num_proc", num_proc)
-    parts = sources.split(df, size, columns)
+    size = local_gpus() or usable_cores() if num_proc is None else checks.check_count("num_proc", num_proc)
+    parts = sources.split(df, size, columns, task.shard.memory_limit if task.shard else None)
     return local.run_task(task, Placement(place_ranks(size)), Output(size), parts, on_event)

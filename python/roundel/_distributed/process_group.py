@@ -29,7 +29,6 @@ from roundel._distributed.work import (
     Tensors,
     called_by_backward,
     called_by_reducer,
-    lasting,
     profiled,
     typed,
 )
@@ -287,7 +286,7 @@ class RoundelProcessGroup(_Descriptions):
             work.wait()
         else:
             profiled(name, self._queue.add, work, delay)
-        return lasting(self._noted(work))
+        return self._noted(work)
 
     def _noted(self, work: Outcome) -> Outcome:
         if self._coalesced is not None:

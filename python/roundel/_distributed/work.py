@@ -20,7 +20,6 @@ Future = torch.futures.Future[Tensors]
 
 NO_LIMIT = datetime.timedelta(0)
 
-_CPP_DROPS_WORK = torch.__version__ < "2.8"
 _settling = threading.Lock()
 
 
@@ -178,18 +177,4 @@ def typed(work: Outcome) -> Outcome:
     """
     native: Any = torch._C
     wrapped: Outcome = native._distributed_c10d._create_work_from_future(native.fork(work.result))
-    return wrapped
-
-
-def lasting(work: Outcome) -> Outcome:
-    """Older torch's C++ lets go of a Python `Work` and then waits for ever, so it gets a C++ one."""
-    if not _CPP_DROPS_WORK:
-        return work
-    caller = sys._getframe()
-    while caller.f_back and caller.f_globals.get("__name__", "").startswith(__package__):
-        caller = caller.f_back
-    if caller.f_globals.get("__name__") == "torch.distributed.distributed_c10d":
-        return work
-    c10d: Any = torch._C._distributed_c10d
-    wrapped: Outcome = c10d._create_work_from_future(work.get_future())
     return wrapped

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from roundel import _elastic
 from roundel._runtime.settings import LONGEST_WAIT
@@ -35,3 +35,10 @@ def refuse_elastic(**options: object) -> None:
 def check_one_controller(use_gloo: bool | None, use_mpi: bool | None) -> None:
     if use_gloo and use_mpi:
         raise ValueError("use_gloo and use_mpi exclude each other (and neither has any effect)")
+
+
+def check_env(env: Mapping[str, str] | None) -> dict[str, str]:
+    for name, value in (env or {}).items():
+        if not isinstance(name, str) or not isinstance(value, str):
+            raise TypeError(f"env must map strings to strings, but its {name!r} is {type(value).__name__}")
+    return dict(env or {})

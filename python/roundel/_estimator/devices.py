@@ -2,7 +2,7 @@
 
 import sys
 
-from roundel._engine.gpus import gpu_index
+from roundel._engine.gpus import gpu_index, reservation
 from roundel._runtime.objects import allgather_object
 from roundel._runtime.state import local_rank, rank
 
@@ -11,7 +11,7 @@ def choose_gpu(use_gpu: bool | None, count: int) -> int | None:
     """Return this rank's place among the `count` GPUs that it sees, or None for the CPU. Collective."""
     if use_gpu is False:
         return None
-    counts = allgather_object(count, "estimator.gpus")
+    counts, peers = zip(*allgather_object((count, reservation()), "estimator.gpus"), strict=True)
     if not any(counts):
         if use_gpu and rank() == 0:  # a warning would be shown only in the first fit of a reused worker
             print(
@@ -22,4 +22,4 @@ def choose_gpu(use_gpu: bool | None, count: int) -> int | None:
         raise RuntimeError(
             f"ranks {without} have no GPU, but the others do; give use_gpu=False to train all on the CPU"
         )
-    return gpu_index(count, local_rank())
+    return gpu_index(count, local_rank(), peers=peers)

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import pyarrow as pa
 
 from roundel._data.schema import choose
-from roundel._data.sources import to_table
+from roundel._data.sources import kept
 from roundel._dispatch import run_job, schema_of
 from roundel._engine.kinds import is_spark_frame
 from roundel._estimator import checks, parquet, resuming, timing, transformation
@@ -115,7 +115,7 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
             check(coded=plan.start.encodings.get("categories", ()))
             may_read_again = plan.max_restarts or (plan.warm_start and plan.resume_from)
             if may_read_again and isinstance(df, pa.RecordBatchReader | Iterator):
-                df = to_table(df, columns)  # a stream gives its rows only once
+                df = kept(df, columns)  # a stream gives its rows only once
             if plan.file and is_spark_frame(df):
                 from roundel._estimator.spark_store import warn_if_out_of_reach
 
@@ -129,6 +129,7 @@ class Estimator(Saveable, Generic[TrainerT, ModelT]):
                 balance=plan.validation is None,  # the split balances each side itself
                 on_event=receiver.on_event,
                 use_gpu=plan.use_gpu,
+                local_gpus=(lambda: 0) if plan.use_gpu is False else trainer.count_gpus,
                 repeatable=plan.repeatable,
             )
 

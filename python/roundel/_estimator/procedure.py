@@ -23,7 +23,7 @@ from roundel._errors import HorovodInternalError
 from roundel._estimator import encodings, generators, timing
 from roundel._estimator.passes import Passes, Place
 from roundel._estimator.plan import Plan
-from roundel._estimator.position import FitSoFar, OtherFit, Position
+from roundel._estimator.position import FitSoFar, History, OtherFit, Position
 from roundel._estimator.progress import Checkpointed, EpochEnded, FileChanged, Stepped
 from roundel._estimator.tensors import explained
 from roundel._estimator.transformation import Seen, Watch
@@ -36,6 +36,9 @@ _REPORT_INTERVAL = 0.1  # seconds between reports of progress
 
 class Trainer(Protocol):
     """A model with all that trains it. It is made on the driver, and each rank unpickles its own."""
+
+    def count_gpus(self) -> int:
+        """Return how many the framework finds on this machine, without taking any."""
 
     def position_of(self, checkpoint: bytes) -> Position:
         """Return how far a checkpoint has come, or raise saying why it cannot be read."""
@@ -83,6 +86,7 @@ class Session:
         stream = start.epochs * state.size() + state.rank()
         self.own_seed = core.derive_seed(start.seed, stream) >> 1 if stream else start.seed
         self._identity = plan.identity
+        self._history = History()
         self._good_epochs = plan.stored_epochs
         self._leads = state.rank() == 0
         self._shared_file = plan.file if self._leads and plan.file and plan.file.is_shared() else None
@@ -199,7 +203,11 @@ class Session:
             encodings=self.columns.record,
             identity=self._identity,
             fit=FitSoFar(
-                plan.start.fit.id, outcome.history, finished, outcome.output_sizes, self.watch.agree()
+                plan.start.fit.id,
+                self._history.catch_up(outcome.history),
+                finished,
+                outcome.output_sizes,
+                self.watch.agree(),
             ),
         )
         with self.stopwatch.span(timing.CHECKPOINTS):

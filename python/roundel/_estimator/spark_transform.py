@@ -18,6 +18,7 @@ from pyspark.sql.types import ArrayType, NullType, StructField, StructType, User
 from roundel import _pickling
 from roundel._estimator.predictor import Predictor, load_once
 from roundel.spark import _columns
+from roundel.spark._artifacts import for_executors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,7 @@ class _Shipped:
 def append_spark_predictions(df: DataFrame, predictor: Predictor) -> DataFrame:
     """Return `df` with the predictor's columns after its own."""
     pickled = _pickling.dumps(predictor)
-    shipped = _Shipped(pickled, hashlib.sha256(pickled).digest())
+    shipped = _Shipped(for_executors(pickled, df.sparkSession), hashlib.sha256(pickled).digest())
     added = StructType(
         [StructField(output.name, from_arrow_type(output.arrow_type)) for output in predictor.outputs]
     )

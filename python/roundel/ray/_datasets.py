@@ -63,7 +63,7 @@ def blocks_of(ds: Dataset, options: RayBackend) -> list[Block]:
     """Run what is left to run of `ds`, and return its blocks in order."""
     if not isinstance(ds, MaterializedDataset):  # Ray Data would wait for a CPU without end
         _placement.await_free(_ONE_TASK, options._placement_timeout(), _NO_TASKS)
-    with _in_order(ds):
+    with _computed_whole(ds):
         return [
             Block(ref, about.num_rows or 0, _made_on(about))
             for bundle in ds.iter_internal_ref_bundles()
@@ -109,11 +109,17 @@ def _schema_of_block(block: Any) -> pa.Schema:
 
 
 @contextlib.contextmanager
-def _in_order(ds: Dataset) -> Iterator[None]:
-    """By default Ray gives blocks in the order that their tasks happen to end."""
-    execution = ds.context.execution_options
-    before, execution.preserve_order = execution.preserve_order, True
-    try:
+def _computed_whole(ds: Dataset) -> Iterator[None]:
+    """By default Ray gives blocks in the order that their tasks happen to end.
+
+    It also holds tasks back once their blocks fill half of the store, to wait for a reader that lets go of
+    them. Here none does, so it should spill instead.
+    """
+    with contextlib.ExitStack() as stack:
+        for holder, name, value in (
+            (ds.context.execution_options, "preserve_order", True),
+            (ds.context, "override_object_store_memory_limit_fraction", 1e6),
+        ):
+            stack.callback(setattr, holder, name, getattr(holder, name))
+            setattr(holder, name, value)
         yield
-    finally:
-        execution.preserve_order = before

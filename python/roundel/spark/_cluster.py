@@ -13,7 +13,7 @@ import pyspark
 from pyspark.errors import PySparkRuntimeError
 from pyspark.sql import DataFrame, SparkSession
 
-_EXECUTOR_START_SECONDS = 60.0  # for executors that have been asked for and have not yet registered
+_YOUNG_SECONDS = 60.0  # in which a standalone cluster, which gives what it has, may still add executors
 _SETTLE_SECONDS = 3.0  # for one more, when their number is not known
 
 ADVICE_ON_SLOTS = "all workers must run at once; lower num_proc, or give Spark more cores"
@@ -24,6 +24,12 @@ _last_size: dict[tuple[str, float], int] = {}
 
 def is_connect(session: SparkSession) -> bool:
     return any(kind.__module__.startswith("pyspark.sql.connect") for kind in type(session).__mro__)
+
+
+def _bytes_in(size: str, unit: str) -> int:
+    """Read one of Spark's sizes, which without a suffix is in `unit`. Anything else is 0."""
+    found = re.fullmatch(r"(\d+)([kmgtp]?)(b?)", size.strip().lower())
+    return int(found[1]) << 10 * "bkmgtp".index(found[2] or found[3] or unit) if found else 0
 
 
 class Cluster(abc.ABC):
@@ -55,12 +61,20 @@ class Cluster(abc.ABC):
             raise RuntimeError("there is no active Spark session; start one first, or use roundel.run")
         return Cluster.of(SparkSession.builder.getOrCreate())
 
-    def default_size(self) -> int:
+    def default_size(self, timeout: float) -> int:
         """Spark's default parallelism, unless that is more than it can run at once."""
-        while self._is_starting() and time.time() - self._started < _EXECUTOR_START_SECONDS:
+        while self._is_starting() and time.time() - self._started < timeout:
             time.sleep(0.1)
+        slots, changed = self._slots(), time.monotonic()
+        while self._may_grow() and time.monotonic() - changed < min(2 * _SETTLE_SECONDS, timeout):
+            time.sleep(0.1)
+            if (now := self._slots()) != slots:
+                slots, changed = now, time.monotonic()
         # A restarted fit must not shrink while the lost executor's successor starts.
-        deadline, earlier = time.monotonic() + _EXECUTOR_START_SECONDS, _last_size.get(self._application, 0)
+        deadline, earlier = (
+            time.monotonic() + min(_YOUNG_SECONDS, timeout),
+            _last_size.get(self._application, 0),
+        )
         while (slots := self._slots()) is not None and slots < earlier and time.monotonic() < deadline:
             time.sleep(0.1)
         wanted = self._parallelism()
@@ -75,8 +89,8 @@ class Cluster(abc.ABC):
             )
         slots, changed = self._slots(), time.monotonic()
         while slots is not None and slots < size:
-            patience = _EXECUTOR_START_SECONDS if self._is_starting() else _SETTLE_SECONDS
-            if size <= _last_size.get(self._application, 0):
+            patience = (1 + self._may_grow()) * _SETTLE_SECONDS
+            if self._is_starting() or size <= _last_size.get(self._application, 0):
                 patience = timeout
             if self._is_local or time.monotonic() - changed > min(patience, timeout):
                 raise ValueError(
@@ -91,14 +105,24 @@ class Cluster(abc.ABC):
     def memory_variables(self) -> dict[str, str]:
         """A shard's default limit follows the executor's size, which Spark sets only on Kubernetes."""
         size = "" if self._is_local else self._executor_memory()
-        return {"SPARK_EXECUTOR_MEMORY": size} if size else {}
+        found = {"SPARK_EXECUTOR_MEMORY": size} if size else {}
+        if (
+            size
+            and self._master.startswith(("yarn", "k8s"))
+            and not self._setting("spark.executor.pyspark.memory", "")
+        ):
+            # Python lives beside the heap, in what Spark adds to the container for it.
+            factor = self._setting(
+                "spark.executor.memoryOverheadFactor", "0.4" if "k8s" in self._master else "0.1"
+            )
+            usual = max(float(factor) * _bytes_in(size, "m"), 384 << 20)
+            given = _bytes_in(self._setting("spark.executor.memoryOverhead", ""), "m")
+            found["ROUNDEL_EXECUTOR_OVERHEAD"] = str(int(given or usual))
+        return found
 
     def max_result_bytes(self) -> int | None:
         """The most that one query may bring to the driver, if there is a limit."""
-        size = re.fullmatch(
-            r"(\d+)([kmgtp]?)b?", self._setting("spark.driver.maxResultSize", "1g").strip().lower()
-        )
-        return (int(size[1]) << 10 * " kmgtp".index(size[2] or " ") or None) if size else None
+        return _bytes_in(self._setting("spark.driver.maxResultSize", "1g"), "b") or None
 
     @abc.abstractmethod
     def is_one_host(self) -> bool:
@@ -150,6 +174,12 @@ class Cluster(abc.ABC):
 
     def _is_starting(self) -> bool:
         return not self._is_local and not self._allocates_dynamically() and self._executors_are_due()
+
+    def _may_grow(self) -> bool:
+        if not self._master.startswith("spark://") or time.time() - self._started > _YOUNG_SECONDS:
+            return False
+        most = float(self._setting("spark.cores.max", "inf")) / float(self._setting("spark.task.cpus", "1"))
+        return (self._slots() or 0) + 1 <= most
 
     def _allocates_dynamically(self) -> bool:
         enabled = self._setting("spark.dynamicAllocation.enabled", "").strip().lower() == "true"

@@ -26,19 +26,13 @@ class Options:
     nics: str | Iterable[str] | None = None
     prefix_output_with_timestamp: bool = False
     executable: str | os.PathLike[str] | None = None
-    # The driver's own variables, which a backend passes on when it has been given none.
-    _inherited: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         if self.num_proc is not None:
             checks.check_count("num_proc", self.num_proc)
         checks.check_one_controller(self.use_gloo, self.use_mpi)
         self.timeout()
-        for name, value in (self.env or {}).items():
-            if not isinstance(name, str) or not isinstance(value, str):
-                raise TypeError(
-                    f"env must map strings to strings, but its {name!r} is {type(value).__name__}"
-                )
+        checks.check_env(self.env)
 
     def timeout(self) -> float:
         if self.start_timeout is None:
@@ -48,8 +42,5 @@ class Options:
     def interfaces(self) -> tuple[str, ...]:
         return checks.interface_names(self.nics)
 
-    def worker_environment(self, inherit: bool) -> dict[str, str]:
-        unasked = {**job_settings(), **(self._inherited if inherit else {})}
-        for name in ("ROUNDEL_SECRET", "MASTER_ADDR", "MASTER_PORT"):  # they may have been inherited
-            unasked.pop(name, None)
-        return {**unasked, **(self.env or {}), **interface_variables(self.interfaces())}
+    def worker_environment(self) -> dict[str, str]:
+        return {**job_settings(), **(self.env or {}), **interface_variables(self.interfaces())}

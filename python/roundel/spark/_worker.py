@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import os
 import socket
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -18,7 +19,7 @@ from pyspark import BarrierTaskContext
 from roundel._channel import Message
 from roundel._engine import gpus
 from roundel._engine.borrowed import output_sent_to, process_state, torch_group_ended
-from roundel._engine.environment import LOOPBACK, rank_variables, with_master
+from roundel._engine.environment import LOOPBACK, is_credential, rank_variables, with_master
 from roundel._engine.failure import BLAME_SECONDS, Failure, InputError
 from roundel._engine.link import Link
 from roundel._engine.ports import reserved_port
@@ -71,6 +72,16 @@ def order_of_partitions(hosts: Sequence[str], by_host: bool) -> list[int]:
     )
 
 
+def _is_own(host: str) -> bool:
+    """Executors behind one NAT all report its address, which none of them has."""
+    with contextlib.suppress(OSError):
+        for family, kind, _, _, address in socket.getaddrinfo(host.strip("[]"), 0, type=socket.SOCK_STREAM):
+            with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+                probe.bind(address)
+                return True
+    return False
+
+
 class _Rank:
     def __init__(self, assignment: Assignment, batches: Batches) -> None:
         self._job = assignment
@@ -119,7 +130,12 @@ class _Rank:
         job = self._job
         if len(self._hosts) != job.size:  # adaptive execution does away with a shuffle that turns out empty
             raise InputError(NO_ROWS)
-        one_host = len(set(self._hosts)) == 1
+        one_host = len(set(self._hosts)) == 1 and _is_own(self._hosts[0])
+        kept = [
+            name
+            for name, value in job.env.items()
+            if is_credential(name) and os.environ.get(name, value) != value
+        ]
         launch = LateLaunch(
             rank=self.rank,
             size=job.size,
@@ -131,8 +147,10 @@ class _Rank:
             find_secret=self._gathering.secret,
         )
         with contextlib.ExitStack() as stack:
-            stack.enter_context(process_state(self._variables(), job.path))
+            stack.enter_context(process_state(self._variables(kept), job.path))
             stack.enter_context(output_sent_to(self.transcript))
+            if kept:
+                print(f"roundel: this executor keeps its own {', '.join(kept)}", file=sys.stderr)
             if self._link is not None:
                 self._link.start_pulse(survives_cut=True)
             stack.enter_context(torch_group_ended())
@@ -144,10 +162,14 @@ class _Rank:
             self._gathering.leave()
         return result
 
-    def _variables(self) -> dict[str, str]:
+    def _variables(self, kept: Sequence[str]) -> dict[str, str]:
         gpu = self._context.resources().get("gpu")
         assigned = {gpus.ASSIGNED: gpu.addresses[0]} if gpu and gpu.addresses else {}
-        return {**assigned, **self._job.env, **self._place}
+        return {
+            **assigned,
+            **{name: value for name, value in self._job.env.items() if name not in kept},
+            **self._place,
+        }
 
     def _set_master(self, own_port: int | None) -> None:
         """Give every rank the port that rank 0 has found."""

@@ -24,6 +24,16 @@ class TestTransform(TransformContract):
         return spark_connect
 
 
+def test_a_model_too_large_for_a_plan_goes_as_an_artifact(spark_connect, monkeypatch):
+    monkeypatch.setattr("roundel.spark._artifacts._LARGEST_IN_A_PLAN", 100)
+    rows = make_rows(4)
+    fitted = roundel.TorchEstimator(**settings()).fit(df := spark_connect.createDataFrame(rows))
+    expected = fitted.getModel()(torch.tensor(rows["x"].tolist())).flatten().tolist()
+    assert [row.y__output for row in fitted.transform(df).sort("id").collect()] == pytest.approx(
+        expected, 1e-5
+    )
+
+
 def test_a_fit_equals_one_process_and_an_unshared_store_gets_the_last_checkpoint(
     spark_connect, spark_sessions, tmp_path, capsys
 ):

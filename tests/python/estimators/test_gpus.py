@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from roundel._engine.cores import usable_cores
 from roundel._engine.gpus import ASSIGNED, gpu_index
 from roundel._estimator.devices import choose_gpu
 from support.estimators import make_rows
@@ -24,6 +25,24 @@ from support.ranks import on_ranks
 )
 def test_the_engines_gpu_comes_before_the_local_ranks(count, environment, index):
     assert gpu_index(count, 1, environment) == index
+
+
+def test_ranks_that_see_the_same_gpus_read_their_addresses_alike():
+    peers = [{ASSIGNED: address, "CUDA_VISIBLE_DEVICES": "1,2"} for address in "01"]
+    assert [gpu_index(2, 0, each, peers) for each in peers] == [0, 1]
+
+
+@pytest.mark.parametrize(("use_gpu", "workers"), [(None, 3), (False, usable_cores())])
+def test_a_local_fit_has_a_worker_for_each_gpu(monkeypatch, use_gpu, workers):
+    def note_size(task, placement, *_):
+        raise LookupError(placement.size)
+
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
+    monkeypatch.setattr("roundel._engine.local.run_task", note_size)
+    with pytest.raises(LookupError, match=f"^{workers}$"):
+        FRAMEWORKS["torch"]().estimator(feature_cols=["x"], label_cols=["y"], use_gpu=use_gpu).fit(
+            make_rows(4)
+        )
 
 
 @on_ranks(2)

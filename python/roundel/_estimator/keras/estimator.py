@@ -13,6 +13,7 @@ from roundel._estimator.estimator import Estimator
 from roundel._estimator.frames import is_void, open_frame
 from roundel._estimator.keras import callbacks, layout, optimizers, saving, text
 from roundel._estimator.keras.backend_choice import Choice
+from roundel._estimator.keras.backends import backend
 from roundel._estimator.keras.learner import Learner
 from roundel._estimator.keras.model import KerasModel, check_custom_objects, check_model
 from roundel._estimator.keras.plan import KerasPlan
@@ -119,7 +120,7 @@ class KerasEstimator(Estimator[KerasTrainer, KerasModel]):
             )
         saving.Freezer({"transformation_fn": self.transformation_fn}).freeze()  # so that a failure names it
         # Whatever would fail on every worker fails here first, on a copy.
-        with generators.borrowed():
+        with generators.borrowed(), backend.on(None):
             freezer = saving.Freezer(values)
             frozen = freezer.freeze()
             learner = Learner(frozen.open(freezer.copy), plan)
@@ -168,7 +169,7 @@ class KerasEstimator(Estimator[KerasTrainer, KerasModel]):
         return arguments
 
     def _make_model(self, trainer: KerasTrainer, result: bytes, **shared: Any) -> KerasModel:
-        with generators.borrowed():  # a new layer draws its seeds
+        with generators.borrowed(), backend.on(None):  # a new layer draws its seeds
             model, shapes = open_result(result)
         history: dict[str, list[Any]] = {}
         for entry in shared["history"]:

@@ -35,6 +35,9 @@ class KerasTrainer:
     frozen: Frozen
     batch_norms: Mapping[str, bool]  # by name, whether one row may give the layer enough values
 
+    def count_gpus(self) -> int:
+        return backend.gpus()
+
     def position_of(self, packed: bytes) -> Position:
         return checkpoint.decode(packed)[0]
 

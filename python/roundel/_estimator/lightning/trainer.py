@@ -56,6 +56,9 @@ class LightningTrainer:
         modules.start_training(parts.model)
         return parts
 
+    def count_gpus(self) -> int:
+        return torch.cuda.device_count()
+
     def position_of(self, contents: bytes) -> Position:
         return checkpoint.decode(contents)[0]
 

@@ -63,6 +63,9 @@ class TorchTrainer:
         modules.start_training(parts.model)
         return parts
 
+    def count_gpus(self) -> int:
+        return torch.cuda.device_count()
+
     def position_of(self, checkpoint: bytes) -> Position:
         return state.decode(checkpoint)[0]
 

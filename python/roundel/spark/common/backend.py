@@ -4,15 +4,11 @@ import abc
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from roundel._engine.environment import portable_environment
 from roundel.spark._options import Options
 
 __all__ = ["Backend", "SparkBackend"]
 
 _T = TypeVar("_T")
-
-# A task runs inside Spark's own Python worker, whose files, folders and share of the cores Spark has chosen.
-_SET_BY_SPARK = ("SPARK_", "PYSPARK_", "PYTHON", "OMP_NUM_THREADS", "LOCAL_DIRS", "TMPDIR", "PWD")
 
 
 class Backend(abc.ABC):
@@ -38,8 +34,7 @@ class SparkBackend(Backend):
 
     Args:
         num_proc: the number of ranks. By default it is Spark's default parallelism, or its slots if fewer.
-        env: variables for the workers. By default they get the driver's, less those that describe its
-            machine; under Spark Connect, only its Roundel settings. `CUDA_VISIBLE_DEVICES` is never sent.
+        env: variables for the workers, besides the job's settings. `CUDA_VISIBLE_DEVICES` is never sent.
         **kwargs: further options of `roundel.spark.run`.
     """
 
@@ -70,12 +65,9 @@ class SparkBackend(Backend):
             return self._num_proc
         from roundel.spark._cluster import Cluster
 
-        return Cluster.active().default_size()
+        return Cluster.active().default_size(self._options().timeout())
 
     def _options(self, extra_env: Mapping[str, str] | None = None) -> Options:
-        inherited = {} if self._env is not None else portable_environment()
-        inherited = {name: value for name, value in inherited.items() if not name.startswith(_SET_BY_SPARK)}
         env = {**(self._env or {}), **(extra_env or {})}
-        for variables in (inherited, env):
-            variables.pop("CUDA_VISIBLE_DEVICES", None)
-        return Options(self._num_proc, env=env, _inherited=inherited, **self._kwargs)
+        env.pop("CUDA_VISIBLE_DEVICES", None)
+        return Options(self._num_proc, env=env, **self._kwargs)

@@ -1,11 +1,13 @@
 """A stream for one process set's collectives, and its order with the program's streams."""
 
 import contextlib
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
+from roundel import _core
 from roundel.torch._gpu.platform import PLATFORMS
 
 
@@ -23,6 +25,12 @@ def device_of(tensors: Iterable[torch.Tensor]) -> torch.device:
     return device
 
 
+def mark_if_native_thread() -> None:
+    """Autograd's and NCCL's own threads call on behalf of the program's, and must not hide its deadlocks."""
+    if isinstance(threading.current_thread(), threading._DummyThread):
+        _core.mark_helper_thread()
+
+
 class Lane:
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -31,6 +39,7 @@ class Lane:
 
     def admit(self, tensors: Iterable[torch.Tensor]) -> Any:
         """Take tensors from the current stream. Return the event after which they hold their values."""
+        mark_if_native_thread()
         _share(tensors, self.stream)
         return self.platform.current_stream(self.device).record_event()
 

@@ -1,6 +1,7 @@
 """All that is particular to CUDA. Tests put another platform in its place, and run the rest unchanged."""
 
 import contextlib
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,7 +31,10 @@ class Cuda:
         """Return what tells this GPU from all others, however it is numbered. Without NCCL, None."""
         if not (torch.distributed.is_available() and torch.distributed.is_nccl_available()):
             return None
-        return str(torch.cuda.get_device_properties(device).uuid)
+        # NCCL goes by the place on the bus, which the slices of one GPU share though their UUIDs differ.
+        gpu: Any = torch.cuda.get_device_properties(device)
+        machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{machine} {gpu.pci_domain_id}:{gpu.pci_bus_id}:{gpu.pci_device_id}"
 
     def connect(self, store: Any, rank: int, size: int) -> Any:
         """Return a torch backend that is no part of the program's own `torch.distributed` world."""

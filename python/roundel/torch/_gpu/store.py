@@ -13,6 +13,7 @@ from torch._C._distributed_c10d import Store
 from roundel import _core
 from roundel._errors import HorovodInternalError
 from roundel._runtime import tags
+from roundel.torch._gpu.lane import mark_if_native_thread
 
 
 class CoreStore(Store):
@@ -52,6 +53,7 @@ class CoreStore(Store):
                     ) from None
 
     def check(self, keys: list[str]) -> bool:
+        mark_if_native_thread()
         if self._reading.acquire(blocking=False):  # else that thread is taking in whatever comes
             try:
                 while self._next().ready():
