@@ -1,7 +1,7 @@
 # Every target sets up what it needs: system packages, a virtual environment, and the extension, built in place.
 PYTHON ?= python3
 VENV ?= .venv
-TORCH_VERSIONS ?= 2.13.0 2.14.1
+TORCH_VERSIONS ?= 2.11.0 2.14.1
 OLDEST ?= .venv-oldest
 JOBS ?= $(shell nproc)
 CHAOS_SEEDS ?= 0:200
@@ -19,6 +19,7 @@ CCACHE = $$(command -v ccache)
 # With relative paths, the builds of packages in other folders reuse this one's objects.
 export CCACHE_BASEDIR ?= $(or $(shell ccache --get-config base_dir 2>/dev/null),$(CURDIR))
 export PYTHON
+unexport MAKEFLAGS # ninja cannot use the job server of this make
 BUILD_SETTINGS = --config-settings=build-dir=$(BUILD) \
   --config-settings=cmake.define.CMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE)
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
@@ -26,7 +27,7 @@ PYTEST := -m pytest -n $(JOBS) --maxprocesses 4
 FOR_TESTS := python compiler openssl ccache googletest java sshd mpirun namespaces etcd
 
 .PHONY: build build-oldest demo test test-all test-cpp test-torch-versions dist check-packages bench lint format clean
-.PHONY: system-packages build-core build-sanitized sanitize sanitize-address sanitize-thread fuzz chaos soak docs
+.PHONY: system-packages build-core build-tests build-sanitized sanitize sanitize-address sanitize-thread fuzz chaos soak docs
 
 system-packages:
 	@scripts/require $(FOR_TESTS)
@@ -88,8 +89,10 @@ build/cpp/build.ninja: $(VENV)/.base
 build-core: build/cpp/build.ninja
 	cmake --build build/cpp --target roundel
 
-test-cpp: build/cpp/build.ninja
+build-tests: build/cpp/build.ninja
 	cmake --build build/cpp --target roundel_tests
+
+test-cpp: build-tests
 	build/cpp/tests/cpp/roundel_tests --gtest_brief=1
 
 test: system-packages build build-oldest test-cpp
@@ -103,7 +106,7 @@ test-all: system-packages build build-oldest test-cpp
 # The fuzzers share the first build's objects.
 build/address/build.ninja: SANITIZERS = address,undefined,fuzzer-no-link
 build/thread/build.ninja: SANITIZERS = thread
-build/address/build.ninja build/thread/build.ninja: $(VENV)/.requirements
+build/address/build.ninja build/thread/build.ninja: $(VENV)/.base
 	@scripts/require googletest clang
 	cmake -S . -B $(@D) -G Ninja -DROUNDEL_TESTS=ON -DROUNDEL_SANITIZE=$(SANITIZERS) \
 	  -DCMAKE_CXX_COMPILER=$$(scripts/find-clang)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -20,7 +21,14 @@ def start_spark():
     from pyspark.sql import SparkSession
 
     settings = {"spark.ui.enabled": False, "spark.ui.showConsoleProgress": False}
-    return SparkSession.builder.master("local[2]").config(map=settings).getOrCreate()
+    warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")
+    terminal = os.dup(2)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)  # the JVM keeps this for its chatter; its errors arrive as exceptions
+    try:
+        return SparkSession.builder.master("local[2]").config(map=settings).getOrCreate()
+    finally:
+        os.dup2(terminal, 2)
 
 
 digits = load_digits()

@@ -17,6 +17,7 @@ from support.lit import Line, Steps, as_batch, fit, settings
 EXAMPLE = Path(__file__).parents[3] / "examples" / "lightning_digits.py"
 
 
+@pytest.mark.exhaustive  # the manual's samples run in `make test`
 @pytest.mark.newest  # for scikit-learn
 def test_the_example_learns_on_local_processes(tmp_path):
     output = subprocess.check_output([sys.executable, EXAMPLE], cwd=tmp_path, text=True)

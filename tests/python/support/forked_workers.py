@@ -18,7 +18,7 @@ import tempfile
 from pathlib import Path
 
 TORCH = ("roundel._estimator.torch.estimator", "roundel._engine.worker", "torch._dynamo", "pandas")
-LIGHTNING = (*TORCH, "lightning", "roundel._estimator.lightning.estimator")
+LIGHTNING = (*TORCH, "lightning", "torch.utils.tensorboard", "roundel._estimator.lightning.estimator")
 KERAS = ("roundel._estimator.keras.estimator",)
 SPARK = (*TORCH, "pyspark.worker", "pyspark.ml", "pyspark.sql.pandas.serializers", "roundel.spark._worker")
 RAY = (*TORCH, "ray.data", "roundel.ray")
@@ -53,6 +53,8 @@ def hide(module, folder):
 def _start(modules, absent):
     folder = Path(_running.enter_context(tempfile.TemporaryDirectory()))
     (folder / "absent").mkdir()
+    if absent != "torch":
+        hide("tensorflow", folder / "absent")  # or TensorBoard and Keras would take seconds to import it
     if absent:
         hide(absent, folder / "absent")
     client = shlex.join([sys.executable, "-I", "-S", str(_HERE / "warm_client.py"), str(folder)])
