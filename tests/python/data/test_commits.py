@@ -5,6 +5,7 @@ import json
 import fsspec
 import pyarrow as pa
 import pyarrow.dataset
+import pyarrow.fs
 import pyarrow.parquet as pq
 import pytest
 
@@ -50,7 +51,12 @@ def test_no_route_leads_into_a_table_with_deleted_rows(tmp_path, monkeypatch, ki
     paths = [table, table.parent, file.parent, file, [file], f"file://{file}", ".", "a.parquet"]
     globs = [table / "*", table / "**" / "*.parquet", tmp_path / "lake" / "*" / "data"]
     links = [tmp_path / "folder", tmp_path / "links", tmp_path / "links" / "*"]
-    for source in [*paths, *globs, *links, pyarrow.dataset.dataset(table / "data")]:
+    local, within = (
+        pyarrow.dataset.dataset(table / "data"),
+        pyarrow.fs.SubTreeFileSystem(str(table), pyarrow.fs.LocalFileSystem()),
+    )
+    datasets = [local, pyarrow.dataset.dataset([local]), pyarrow.dataset.dataset("data", filesystem=within)]
+    for source in [*paths, *globs, *links, *datasets]:
         with pytest.raises(ValueError, match=f"table is an? {kind} table"):
             ids(source)
     with pytest.raises(ValueError, match=kind):
@@ -61,10 +67,12 @@ def test_a_table_in_a_remote_store_is_known_too(tmp_path):
     write(tmp_path / "a.parquet", [1])
     memory, root = fsspec.filesystem("memory"), f"/{tmp_path.name}"
     memory.pipe(f"{root}/day=1/a.parquet", (tmp_path / "a.parquet").read_bytes())
-    assert ids(f"memory:/{root}/day=1") == [1]
+    sources = [f"memory:/{root}/day=1", pyarrow.dataset.dataset(root, filesystem=memory)]
+    assert list(map(ids, sources)) == [[1], [1]]
     memory.pipe(f"{root}/{LOGS['Delta']}", b"")
-    with pytest.raises(ValueError, match="Delta"):
-        ids(f"memory:/{root}/day=1")
+    for source in sources:
+        with pytest.raises(ValueError, match="Delta"):
+            ids(source)
     memory.rm(root, recursive=True)
 
 

@@ -121,13 +121,24 @@ class Commits:
 
 def check_dataset(dataset: Any) -> None:
     """pyarrow lists a folder without its log. A table's own library gives a file system of its own."""
-    if getattr(getattr(dataset, "filesystem", None), "type_name", None) != "local":
-        return
+    from fsspec.implementations.arrow import ArrowFSWrapper
     from fsspec.implementations.local import LocalFileSystem
 
-    commits = Commits(LocalFileSystem())
-    for path in map(os.path.abspath, dataset.files):
-        if not commits.has(path, os.path.islink(path)):
+    for child in getattr(dataset, "children", ()):
+        check_dataset(child)
+    arrow, root = getattr(dataset, "filesystem", None), ""
+    while arrow is not None and arrow.type_name == "subtree":
+        arrow, root = arrow.base_fs, arrow.base_path + root
+    if arrow is None or (hasattr(arrow, "handler") and not hasattr(arrow.handler, "fs")):
+        return
+    if hasattr(arrow, "handler"):
+        filesystem = arrow.handler.fs
+    else:
+        filesystem = LocalFileSystem() if arrow.type_name == "local" else ArrowFSWrapper(arrow)
+    commits, is_local = Commits(filesystem), isinstance(filesystem, LocalFileSystem)
+    for name in dataset.files:
+        path = os.path.abspath(root + name) if is_local else root + name
+        if not commits.has(path, is_local and os.path.islink(path)):
             raise ValueError(
                 f"the dataset has {path}, which its Spark streaming query has not committed: pass the "
                 f"folder's path, which is read by its {_STREAM_LOG}"
