@@ -11,14 +11,24 @@ LOOPBACK = "127.0.0.1"
 
 _SETTING = re.compile(
     "(ROUNDEL|HOROVOD)_.*|CUDA_LAUNCH_BLOCKING|CUDA_MODULE_LOADING|"
-    # Folders describe this machine, TF_CONFIG an outer job, and TF_VAR_ is Terraform's.
-    "(?!.*_(HOME|DIR)$|TF_CONFIG|TF_VAR_)"
+    # Folders describe this machine, TF_CONFIG an outer job, and the other three are Terraform's.
+    "(?!.*_(HOME|DIR)$|TF_CONFIG|TF_VAR_|TF_CLI_|TF_ENCRYPTION)"
     "(NCCL|GLOO|TORCH|PYTORCH|TORCHDYNAMO|TORCHINDUCTOR|PL|KERAS|TF|XLA|JAX|CUBLAS|CUDNN)_.*"
 )
 _CREDENTIAL = re.compile(
-    "KEY|TOKEN(?!IZER)|SECRET|PASS(WORD|WD|PHRASE)?(_|$)|CREDENTIAL|AUTH|COOKIE|^KRB5", re.IGNORECASE
+    "(?<!IB_P)KEY|TOKEN(?!IZER|S)|SECRET|PASS(WORD|WD|PHRASE)?(_|$)|CREDENTIAL|AUTH|COOKIE|^KRB5|"
+    "_PWD$|_SAS(_|$)|CONNECTION_STRING",
+    re.IGNORECASE,
 )
-_URL_WITH_PASSWORD = re.compile(r"://[^/\s]*@")
+_HOLDS_CREDENTIAL = re.compile(r"://[^/\s]*@|(token|secret\w*|password|[?&](sig\w*|\w*key))=", re.IGNORECASE)
+# Half of one identity and half of another is none.
+_IDENTITIES = (
+    re.compile(
+        "AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|(SESSION|SECURITY)_TOKEN|PROFILE|ROLE_ARN|WEB_IDENTITY_.*)"
+    ),
+    re.compile("AZURE_(CLIENT_.*|TENANT_ID|FEDERATED_TOKEN_FILE)"),
+    re.compile("AZURE_STORAGE_.*"),
+)
 _OVER_SSH = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _OF_OTHER_LAUNCHERS = ("NODE_RANK", "GROUP_WORLD_SIZE", "ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE")
 
@@ -28,8 +38,15 @@ def stale_names() -> list[str]:
     return [name for name in os.environ if name in _OF_OTHER_LAUNCHERS or name.startswith("TORCHELASTIC_")]
 
 
-def is_credential(name: str) -> bool:
-    return bool(_CREDENTIAL.search(name))
+def spoiling_credentials(given: Mapping[str, str]) -> list[str]:
+    """Return the names of those variables that would replace this process's credentials, or mix with them."""
+    own = [name for name in os.environ if _CREDENTIAL.search(name)]
+    held = [identity for identity in _IDENTITIES if any(map(identity.fullmatch, own))]
+    return [
+        name
+        for name, value in given.items()
+        if os.environ.get(name) != value and (name in own or any(each.fullmatch(name) for each in held))
+    ]
 
 
 def job_settings() -> dict[str, str]:
@@ -37,7 +54,7 @@ def job_settings() -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if _SETTING.fullmatch(name) and not (is_credential(name) or _URL_WITH_PASSWORD.search(value))
+        if _SETTING.fullmatch(name) and not (_CREDENTIAL.search(name) or _HOLDS_CREDENTIAL.search(value))
     }
 
 

@@ -19,7 +19,7 @@ from pyspark import BarrierTaskContext
 from roundel._channel import Message
 from roundel._engine import gpus
 from roundel._engine.borrowed import output_sent_to, process_state, torch_group_ended
-from roundel._engine.environment import LOOPBACK, is_credential, rank_variables, with_master
+from roundel._engine.environment import LOOPBACK, rank_variables, spoiling_credentials, with_master
 from roundel._engine.failure import BLAME_SECONDS, Failure, InputError
 from roundel._engine.link import Link
 from roundel._engine.ports import reserved_port
@@ -131,11 +131,7 @@ class _Rank:
         if len(self._hosts) != job.size:  # adaptive execution does away with a shuffle that turns out empty
             raise InputError(NO_ROWS)
         one_host = len(set(self._hosts)) == 1 and _is_own(self._hosts[0])
-        kept = [
-            name
-            for name, value in job.env.items()
-            if is_credential(name) and os.environ.get(name, value) != value
-        ]
+        kept = spoiling_credentials(job.env)
         launch = LateLaunch(
             rank=self.rank,
             size=job.size,
