@@ -5,6 +5,7 @@ Nothing is left on the objects.
 """
 
 import contextlib
+import copy
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -38,11 +39,28 @@ class _Process:
 _process = _Process()
 
 
+class _OnImport:
+    """A function may import torchmetrics in the middle of a fit. Importing it in every fit takes seconds."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != "torchmetrics":
+            return None
+        others = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not cls)
+        if (spec := next(filter(None, others), None)) is not None:
+            loader: Any = copy.copy(spec.loader)
+            run = loader.exec_module
+            spec.loader, loader.exec_module = loader, lambda module: (run(module), _replace_sync())
+        return spec
+
+
 def gather_until_shutdown() -> None:
     """From now on, `compute` takes every rank's state, unless the user said how it should."""
+    _process.group = native_of(global_process_set) if runtime.size() > 1 else None
     if "torchmetrics" in sys.modules:
         _replace_sync()
-        _process.group = native_of(global_process_set) if runtime.size() > 1 else None
+    elif _OnImport not in sys.meta_path:
+        sys.meta_path.insert(0, _OnImport)
 
 
 @contextlib.contextmanager

@@ -78,3 +78,14 @@ def test_in_a_lightning_module():
     keywords = settings(Judged(), optimizer=None, loss=None, **STILL)
     history = roundel.LightningEstimator(**keywords).fit(ROWS).getHistory()
     assert [history["logged"], history["by_hand"]] == [figure(binary_auroc, keywords["model"], True)] * 2
+
+
+def test_one_that_is_imported_during_the_fit(monkeypatch):
+    monkeypatch.undo()  # the warm workers have imported it already
+    scope = {}
+    source = (
+        "import torchmetrics; metric = torchmetrics.SumMetric(); model.total = metric(1.0) * metric.compute()"
+    )
+    exec(f"def count(model, entry): {source}", scope)  # a function of this module would bring its imports
+    estimator = roundel.TorchEstimator(**settings(nn.Linear(3, 1), num_proc=2, callbacks=[scope["count"]]))
+    assert estimator.fit(ROWS).getModel().total == 2
