@@ -112,6 +112,7 @@ def test_only_the_same_fit_is_resumed(tmp_path):
         f"optimizer.*lr.* was {RATE}, and is now 0.5": (estimator(lr=0.5), rows),
         "optimizer.*Adam": (estimator(kind=torch.optim.Adam), rows),
         "scheduler.*gamma.* was 0.5, and is now 0.9": (estimator(gamma=0.9), rows),
+        "lr_scheduler_interval was 'epoch'": (estimator(lr_scheduler_interval="step"), rows),
         "initial_lr": (estimator(gamma=None), rows),
     }
     for difference, (other, its_rows) in refusals.items():
@@ -141,6 +142,41 @@ def test_an_interrupted_warm_start_is_resumed_only_by_the_same_fit(tmp_path, the
             descend(ROWS, 3, descend(others, 1, start)[0]),
         )
     np.testing.assert_allclose(framework.weights(fitted), right, rtol=1e-5)
+
+
+def test_a_schedule_that_is_an_object_is_compared_too(tmp_path):
+    class Decay:
+        def __init__(self, gamma):
+            self._gamma = gamma
+
+        def __call__(self, epoch):
+            return self._gamma**epoch
+
+    def fit(gamma):
+        optimizer = torch.optim.SGD((model := nn.Linear(3, 1)).parameters(), lr=RATE)
+        own = {
+            "optimizer": optimizer,
+            "lr_scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, Decay(gamma)),
+        }
+        return roundel.TorchEstimator(**settings(model, **whole_batches(tmp_path, **own))).fit(ROWS)
+
+    fit(0.5)
+    assert fit(0.5).getOptimizer().param_groups[0]["lr"] == RATE / 4
+    with pytest.raises(ValueError, match=r"gamma.* was 0.5, and is now 0.9"):
+        fit(0.9)
+
+
+def test_a_layer_goes_on_with_its_numbers_and_its_loose_tensors(tmp_path):
+    class Counting(nn.Linear):
+        steps, rows = 0, 0
+
+        def forward(self, x):
+            self.steps, self.rows = self.steps + 1, self.rows + torch.tensor(len(x))
+            return super().forward(x)
+
+    for _ in range(3):
+        fitted = roundel.TorchEstimator(**settings(Counting(3, 1), **whole_batches(tmp_path))).fit(ROWS)
+    assert (fitted.getModel().steps, fitted.getModel().rows) == (3, 36)
 
 
 def test_a_warm_start_needs_a_run():

@@ -20,7 +20,7 @@ class Changes:
         self._trained = {name: weight.requires_grad for name, weight in model.named_parameters()}
 
     def dump(self) -> dict[str, Any]:
-        """Return the differences, in plain types."""
+        """Return the differences, in plain types and tensors."""
         classes, attributes = {}, {}
         for name, layer in self._model.named_modules():
             given, kind, before = self._given.get(name, (None, None, {}))
@@ -28,10 +28,18 @@ class Changes:
                 classes[name] = _kind(layer)
             now = {key: value for key, value in _members(layer).items() if key not in self._ignored}
             changed = {key: value for key, value in now.items() if not _is_same(before.get(key), value)}
+            derived = {key for key in changed if {f"{key}_orig", f"{key}_v"} & layer._parameters.keys()}
+            tensors = {
+                key: value.detach().to("cpu", copy=True)
+                for key, value in changed.items()
+                if key not in derived and _is_loose(layer, key, value, before)
+            }
+            changed = {key: value for key, value in changed.items() if key not in derived | tensors.keys()}
             if layer is given and not all(isinstance(value, _SCALARS) for value in changed.values()):
                 # A number may describe an object that is not kept, such as the length of a cache.
-                changed = {key: value for key, value in changed.items() if key == "training"}
-            if kept := {k: np.asarray(v).item() for k, v in changed.items() if isinstance(v, _SCALARS)}:
+                changed, tensors = {key: value for key, value in changed.items() if key == "training"}, {}
+            numbers = {k: np.asarray(v).item() for k, v in changed.items() if isinstance(v, _SCALARS)}
+            if kept := numbers | tensors:
                 attributes[name] = kept
         parameters = {name: weight.requires_grad for name, weight in self._model.named_parameters()}
         trained = {name: flag for name, flag in parameters.items() if self._trained.get(name) != flag}
@@ -78,9 +86,10 @@ def reshape(model: nn.Module, changes: Mapping[str, Any], weights: Mapping[str, 
 
 def set_attributes(model: nn.Module, changes: Mapping[str, Any]) -> None:
     layers = dict(model.named_modules(remove_duplicate=False))
+    device = next((weight.device for weight in model.parameters()), None)
     for name, attributes in changes["attributes"].items():
         for key, value in attributes.items():
-            setattr(layers[name], key, value)
+            setattr(layers[name], key, value.to(device, copy=True) if isinstance(value, Tensor) else value)
     for name, weight in model.named_parameters():
         if name in changes["requires_grad"]:
             weight.requires_grad = changes["requires_grad"][name]
@@ -95,6 +104,12 @@ def _members(layer: nn.Module) -> dict[str, Any]:
     caches = {name: layer._buffers.get(name) for name in getattr(layer, "_non_persistent_buffers_set", ())}
     members = {name: value for name, value in vars(layer).items() if name != "_is_full_backward_hook"}
     return members | caches | {"training": layer.training}
+
+
+def _is_loose(layer: nn.Module, key: str, value: Any, before: Mapping[str, Any]) -> bool:
+    """Whether it is a tensor that `setattr` can put back. A metric's states are kept with the metrics."""
+    is_new_buffer = key in layer._buffers and key not in before
+    return type(value) is Tensor and not is_new_buffer and not hasattr(type(layer), "metric_state")
 
 
 def _is_same(before: Any, now: Any) -> bool:

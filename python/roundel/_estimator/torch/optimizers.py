@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ _NOT_HYPERPARAMETERS = {
 _PRIVATE_HYPERPARAMETERS = {
     *("_schedulers", "_milestones", "_schedule_phases", "_anneal_func_type", "_anneal_strategy"),
 }
+_OF_EVERY_SCHEDULER = ("_step_count", "_last_lr", "_get_lr_called_within_step", "_is_initial")
 
 
 def within(optimizer: Optimizer) -> list[Optimizer]:
@@ -88,7 +90,11 @@ def _shape(weight: Tensor) -> Any:
 
 
 def _settings(holder: Any, outer: tuple[Any, ...]) -> dict[str, Any]:
-    return {"class": type(holder).__name__, **_entries(vars(holder), outer)}
+    """A resume loads all the attributes of a user's own scheduler, so its private ones count too."""
+    values = vars(holder)
+    if not (isinstance(holder, Optimizer) or type(holder).__module__.startswith("torch.")):
+        values = {key if key in _OF_EVERY_SCHEDULER else key.lstrip("_"): v for key, v in values.items()}
+    return {"class": type(holder).__name__, **_entries(values, outer)}
 
 
 def _entries(values: Mapping[Any, Any], outer: tuple[Any, ...]) -> dict[str, Any]:
@@ -115,8 +121,9 @@ def _setting(value: Any, outer: tuple[Any, ...]) -> Any:
         return [_setting(item, outer) for item in value]
     if isinstance(value, Mapping):
         return _entries(value, outer)
-    is_held = isinstance(value, LRScheduler) or (dataclasses.is_dataclass(value) and not callable(value))
-    if is_held and hasattr(value, "__dict__") and not any(value is each for each in outer):
+    is_code = inspect.isroutine(value) or isinstance(value, type | functools.partial | nn.Module)
+    is_held = isinstance(value, LRScheduler) or dataclasses.is_dataclass(value) or callable(value)
+    if is_held and not is_code and hasattr(value, "__dict__") and not any(value is each for each in outer):
         return _settings(value, (*outer, value))
     return None
 

@@ -97,6 +97,7 @@ class _Fit:
         self._model, self._objective, self._monitor = parts.model, parts.objective, parts.monitor
         model, optimizer, plan = parts.model, parts.optimizer, session.plan
         session.identify(**optimizers.describe(model, [optimizer], filter(None, [parts.scheduler])))
+        session.identify(lr_scheduler_interval=parts.scheduler and parts.scheduler_interval)
         if device.type != "cpu":
             self._move()
         self._objective.construct(
