@@ -276,3 +276,34 @@ def test_fresh_workers_take_the_drivers_backend_before_the_users_code_imports_ke
     assert (
         len(KerasEstimator(**settings(transformation_fn=check)).fit(make_rows(8)).getHistory()["loss"]) == 1
     )
+
+
+def test_a_scheduler_sets_the_users_rate_which_is_then_multiplied():
+    rows, scheduler = make_rows(8), keras.callbacks.LearningRateScheduler(lambda epoch: RATE / 4)
+    fitted = KerasEstimator(**settings(callbacks=[scheduler])).fit(rows)
+    (alone := line()).compile(sgd(RATE / 2), "mse")
+    alone.fit(features(rows), rows["y"].to_numpy(), batch_size=8, verbose=0)
+    np.testing.assert_allclose(weights_of(fitted), flat(alone.get_weights()), rtol=1e-5)
+    assert rate_of(fitted.getModel()) == pytest.approx(RATE / 4)
+
+
+def test_a_metric_of_ones_own_is_summed_only_if_it_is_a_sum():
+    class Total(keras.metrics.Metric):
+        def __init__(self, name="own", **options):
+            super().__init__(name=name, **options)
+            self.value = self.add_variable((), "zeros", name="value")
+
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            self.value.assign_add(keras.ops.sum(y_true))
+
+        def result(self):
+            return self.value
+
+    class Largest(Total):
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            self.value.assign(keras.ops.maximum(self.value, keras.ops.max(y_true)))
+
+    rows = make_rows(9).assign(y=2.0)
+    assert KerasEstimator(**settings(metrics=[Total()])).fit(rows).getHistory()["own"] == [18]
+    with pytest.raises(ValueError, match="'value' of the metric 'own' is not a sum"):
+        KerasEstimator(**settings(metrics=[Largest()])).fit(rows)

@@ -1,6 +1,7 @@
 """The strategy in a user's own Trainer."""
 
 import lightning as L
+import numpy as np
 import pyarrow as pa
 import pytest
 import pytorch_lightning as pl
@@ -204,6 +205,36 @@ def test_manual_optimization_with_two_optimizers_and_a_scheduler():
     (alone,) = run_ranks(work, 1)
     for model in run_ranks(work, 2):
         assert_same_weights(model, alone)
+
+
+def test_a_rate_that_a_step_works_out_from_the_last_is_multiplied_once():
+    def last_rate(change):
+        class Decaying(Line):
+            def training_step(self, batch):
+                group = self.optimizers().param_groups[0]
+                self.log("rate", group["lr"])
+                group["lr"] = change(group["lr"])
+                return self.loss(batch)
+
+        own = trainer(strategy=roundel.lightning.RoundelStrategy(scale_lr=True))
+        own.fit(Decaying(), iter([as_batch(make_rows(2))] * 3))
+        return own.optimizers[0].param_groups[0]["lr"]
+
+    changes = [
+        lambda rate: np.maximum(rate / 2, 1e-5).item(),
+        lambda rate: np.float64(0.5) * rate,
+        lambda rate: max(rate / 2, 0.7 * RATE),
+        lambda rate: round(rate**2, 12),
+        lambda rate: 0.3,
+    ]
+
+    def work(rank, size):
+        rates = list(map(last_rate, changes))
+        with pytest.raises(ValueError, match="leave out float"):
+            last_rate(lambda rate: float(rate / 2))
+        return rates
+
+    assert run_ranks(work) == [pytest.approx([each(each(each(RATE))) for each in changes])] * 2
 
 
 def test_lbfgs_takes_the_same_turns_on_every_rank():

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -87,6 +88,10 @@ class Callbacks:
         for callback in given:
             if isinstance(callback, own.LearningRateScheduleCallback):  # as in Horovod
                 callback.initial_lr = optimizers.rate_of(model.optimizer)
+            elif isinstance(callback, _KERAS.LearningRateScheduler) and session.lr_scale != 1:
+                callback.schedule = functools.partial(_scheduled, callback.schedule, session.lr_scale)
+            elif isinstance(callback, _KERAS.ReduceLROnPlateau):
+                callback.min_lr *= session.lr_scale
             elif isinstance(callback, _KERAS.TensorBoard) and scratch.is_kept:
                 callback.log_dir = scratch.logs
             elif isinstance(callback, _KERAS.CSVLogger) and session.plan.is_restart:
@@ -151,6 +156,11 @@ def describe(callbacks: Sequence[Any]) -> list[dict[str, Any]]:
         for each in callbacks
         if isinstance(each, kinds)
     ]
+
+
+def _scheduled(schedule: Any, scale: int, epoch: int, *rate: float) -> Any:
+    """The user's schedule is in terms of the user's rate. Keras tries it with the rate, and then without."""
+    return schedule(epoch, *(each / scale for each in rate)) * scale
 
 
 def _named(callbacks: Sequence[Any]) -> dict[str, Any]:

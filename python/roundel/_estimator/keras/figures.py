@@ -1,12 +1,14 @@
 """An epoch's loss and metrics, over the rows of all ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
+from roundel._engine.failure import InputError
 from roundel._estimator.keras import arrays
+from roundel._estimator.keras.backends import backend
 from roundel._runtime.objects import allgather_object
 
 
@@ -65,6 +67,30 @@ class Figures:
             for name in states[0]["sums"].keys() - logs.keys():
                 logs[name] = sum(state["sums"].get(name, 0.0) for state in states) / sum(rows)
         return logs
+
+
+def refuse_unsummable(model: Any, data: Callable[[], tuple[Any, ...]], outputs: Callable[[int], Any]) -> None:
+    """Give the user's own metrics one batch twice. A sum then moves twice, and a maximum only once."""
+    given = keras.tree.flatten(getattr(model._compile_metrics, "_user_metrics", None))
+    given += keras.tree.flatten(getattr(model._compile_metrics, "_user_weighted_metrics", None))
+    kinds = {type(each) for each in given if isinstance(each, keras.metrics.Metric)}
+    if not (own := {kind for kind in kinds if not kind.update_state.__module__.startswith("keras.")}):
+        return
+    x, y, *weights = backend.tensors(data())
+    predictions, states = backend.tensors(outputs(len(keras.tree.flatten(y)[0]))), []
+    for _ in range(3):
+        model.compute_metrics(x, y, predictions, *weights)
+        metrics = [each for each in model._compile_metrics.metrics if type(each) in own]
+        summed = [(m, v) for m in metrics for v in m.variables if v.aggregation == "sum"]
+        states.append([arrays.to_array(variable).astype(np.float64) for _, variable in summed])
+    model.reset_metrics()
+    for (metric, variable), *values in zip(summed, *states, strict=True):
+        if not np.allclose(values, np.multiply.outer([1, 2, 3], values[0]), rtol=1e-2, equal_nan=True):
+            raise InputError(
+                f"the variable {variable.name!r} of the metric {metric.name!r} is not a sum over batches, so "
+                "the workers' values cannot be added up; keep sums from zero, give the variable another "
+                "aggregation, or use one worker"
+            )
 
 
 def _flat(logs: Mapping[str, Any]) -> dict[str, Any]:

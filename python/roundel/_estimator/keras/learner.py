@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from roundel._estimator.keras import arrays, layout, optimizers, patches
 from roundel._estimator.keras.backends import backend
@@ -81,6 +82,11 @@ class Learner:
 
     def output_sizes(self) -> list[int]:
         return [math.prod(shape) for shape in self._output_shapes]
+
+    def made_up_outputs(self, rows: int) -> Any:
+        """Return something in the form of the model's result, without calling it."""
+        halves = [np.full((rows, *shape), 0.5, np.float32) for shape in self._output_shapes]
+        return layout.like(self._outputs, self._labels, halves)
 
     def describe(self) -> dict[str, Any]:
         """Return the keywords of `Session.identify`. Keras numbers its names by what a process has made."""

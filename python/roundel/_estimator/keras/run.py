@@ -10,7 +10,7 @@ from roundel._estimator.guards import check_finite
 from roundel._estimator.keras import arrays, checkpoint, randomness
 from roundel._estimator.keras.backends import Step, backend
 from roundel._estimator.keras.callbacks import Callbacks
-from roundel._estimator.keras.figures import Figures, summarize
+from roundel._estimator.keras.figures import Figures, refuse_unsummable, summarize
 from roundel._estimator.keras.learner import Learner
 from roundel._estimator.passes import Passes
 from roundel._estimator.position import Position
@@ -37,6 +37,12 @@ class Run:
         self._hook = hook
         self._train_step, self._test_step = backend.steps(model, len(session.plan.labels))
         self._stand_in: Any = session.training.stand_in()
+        if size() > 1:
+            refuse_unsummable(
+                model,
+                lambda: learner.data_of(self._stand_in or session.training.peek()),
+                learner.made_up_outputs,
+            )
         self._finite = self._finite_weights()
         session.outcome.output_sizes = learner.output_sizes()
 

@@ -6,6 +6,7 @@ rate would hand it on, to be multiplied again.
 
 import contextlib
 import enum
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -25,6 +26,7 @@ class ScaledRates:
         self._scale = scale
         self._view = View.OWN
         self._set: dict[int, tuple[Any, Any]] = {}  # by group: the user's rate, and what stands for it
+        self._shows = True  # until the user's code sets a rate of its own
         self._shielded: dict[int, tuple[Any, type]] = {}
 
     @contextlib.contextmanager
@@ -57,7 +59,7 @@ class ScaledRates:
         for key, rate in own.items():
             if view is View.USED:
                 groups[key]["lr"] = rate * self._scale
-            elif view is View.SHOWN and isinstance(rate, int | float):
+            elif view is View.SHOWN and self._shows and isinstance(rate, int | float):
                 groups[key]["lr"] = _Shown(rate * self._scale, rate)
             else:  # a tensor may be changed in place
                 groups[key]["lr"] = rate
@@ -69,17 +71,36 @@ class ScaledRates:
             return own
         if isinstance(rate, _Shown):
             return rate.own
-        return rate / self._scale if self._view is View.USED else rate  # an optimizer may adapt its rate
+        if self._view is View.USED:  # an optimizer may adapt its rate
+            return rate / self._scale
+        if isinstance(standing, _Shown):
+            self._shows = False
+            if standing.was_converted():
+                group["lr"] = own
+                raise ValueError(
+                    "a training step took float() of a learning rate and then set one, so it is unclear "
+                    "whether scale_lr has multiplied that; leave out float(), or give scale_lr=False"
+                )
+        return rate
+
+
+def _apply(operation: Callable[..., Any], *operands: Any) -> Any:
+    result = operation(*(each.real if isinstance(each, _Shown) else each for each in operands))
+    if not isinstance(result, float):
+        return result
+    origin = next(each for each in operands if isinstance(each, _Shown))
+    return _Shown(result, operation(*(getattr(each, "own", each) for each in operands)), origin)
 
 
 def _on_both(operation: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
-    def apply(*operands: Any) -> Any:
-        result = operation(*(float(each) if isinstance(each, _Shown) else each for each in operands))
-        if not isinstance(result, float):
-            return result
-        return _Shown(result, operation(*(getattr(each, "own", each) for each in operands)))
+    return lambda left, right: _apply(operation, left, right), lambda right, left: _apply(
+        operation, left, right
+    )
 
-    return apply, lambda right, left: apply(left, right)
+
+def _on_own(comparison: Callable[[Any, Any], Any]) -> Any:
+    """A floor or a ceiling is in the user's own terms."""
+    return lambda left, right: comparison(left.own, getattr(right, "own", right))
 
 
 class _Shown(float):
@@ -89,17 +110,36 @@ class _Shown(float):
     """
 
     own: float
-    __array_priority__ = 1  # or a NumPy scalar on the left would take it for a plain float
+    _conversions: list[None]  # shared with all that are computed from it
 
-    def __new__(cls, scaled: float, own: float) -> "_Shown":
+    def __new__(cls, scaled: float, own: float, origin: "_Shown | None" = None) -> "_Shown":
         shown = super().__new__(cls, scaled)
-        shown.own = own
+        shown.own, shown._conversions = float(own), [] if origin is None else origin._conversions
         return shown
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return float, (float(self),)
+        return float, (self.real,)
+
+    def __float__(self) -> float:
+        self._conversions.append(None)
+        return self.real
+
+    def was_converted(self) -> bool:
+        return bool(self._conversions)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        return _apply(functools.partial(getattr(ufunc, method), **options), *operands)
+
+    def item(self) -> "_Shown":
+        """As the NumPy scalar has for which it may stand."""
+        return self
+
+    def __round__(self, digits: Any = None) -> Any:
+        return _apply(round, self, digits)
 
     __add__, __radd__ = _on_both(operator.add)
     __sub__, __rsub__ = _on_both(operator.sub)
     __mul__, __rmul__ = _on_both(operator.mul)
     __truediv__, __rtruediv__ = _on_both(operator.truediv)
+    __pow__, __rpow__ = _on_both(operator.pow)
+    __lt__, __le__, __gt__, __ge__ = map(_on_own, (operator.lt, operator.le, operator.gt, operator.ge))
