@@ -167,8 +167,10 @@ std::optional<Arrival> Gate::hear(Caller& caller) {
   std::string reply = std::exchange(caller.tls->output(), {});
   if (progress == Tls::Progress::kDone) reply += kAdmitted;
   if (send_some(socket, std::as_bytes(std::span(reply))) != reply.size()) return std::nullopt;
-  if (progress == Tls::Progress::kWaiting) caller.socket = std::move(socket);
-  if (progress != Tls::Progress::kDone) return std::nullopt;
+  if (progress != Tls::Progress::kDone) {
+    if (progress == Tls::Progress::kWaiting) caller.socket = std::move(socket);
+    return std::nullopt;
+  }
   return Arrival{caller.tls->purpose(), Stream::secured(std::move(socket), std::move(caller.tls))};
 }
 

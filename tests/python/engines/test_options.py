@@ -14,6 +14,6 @@ def test_a_huge_start_timeout_is_one_that_python_can_wait_for():
 def test_settings_go_to_the_workers_but_a_launchers_secret_does_not(monkeypatch):
     monkeypatch.setenv("ROUNDEL_SECRET", "of another job")
     monkeypatch.setenv("ROUNDEL_TIMEOUT", "7")
-    for sent in (RayBackend()._environment(), Options().worker_environment(inherit=True)):
+    for sent in (RayBackend()._environment(), Options().worker_environment()):
         assert sent["ROUNDEL_TIMEOUT"] == "7"
         assert "ROUNDEL_SECRET" not in sent

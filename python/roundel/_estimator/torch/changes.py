@@ -28,7 +28,11 @@ class Changes:
                 classes[name] = _kind(layer)
             now = {key: value for key, value in _members(layer).items() if key not in self._ignored}
             changed = {key: value for key, value in now.items() if not _is_same(before.get(key), value)}
-            derived = {key for key in changed if {f"{key}_orig", f"{key}_v"} & layer._parameters.keys()}
+            derived = {
+                key
+                for key in changed
+                if f"{key}_orig" in layer._parameters or f"{key}_v" in layer._parameters
+            }
             tensors = {
                 key: value.detach().to("cpu", copy=True)
                 for key, value in changed.items()
