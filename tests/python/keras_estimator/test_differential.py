@@ -93,7 +93,8 @@ def test_a_fit_equals_keras_own(fits, tmp_path, name, workers):
     assert_same(fitted, theirs)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=SLOW) for name in RESUMED])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", RESUMED)
 def test_a_resumed_fit_equals_keras_own(resumed_fits, name):
     assert_same(resumed_fits()[name].result(), by_keras(name, 2)[0])
 

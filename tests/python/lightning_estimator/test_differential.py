@@ -106,6 +106,7 @@ def test_a_fit_equals_lightnings_own(fits, name, workers):
     assert_same(fits(workers)[name].result(), name, workers)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [name for name in FOR_WORKERS[2] if name not in NOT_RESUMED])
 def test_a_resumed_fit_equals_lightnings_own(resumed_fits, name):
     assert_same(resumed_fits[name].result(), name, 2)
