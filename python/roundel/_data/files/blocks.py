@@ -171,6 +171,6 @@ def _blank(columns: list[pa.Array]) -> pa.Array | None:
             return None
         else:
             empty = column.is_null()
-        if not (blank := empty if blank is None else pc.and_(blank, empty)).true_count:
+        if not pc.any(blank := empty if blank is None else pc.and_(blank, empty)).as_py():
             return None
     return blank
