@@ -54,6 +54,8 @@ except (OSError, RuntimeError) as error:
 @functools.cache
 def _python_of_nodes():
     """Workers start warm. A node's own processes do not, since they must be its children."""
+    if sys.prefix.endswith("-oldest"):  # that Ray reads a worker's variables when it is imported
+        return sys.executable
     warm = forked_workers.python(forked_workers.RAY)
     (program := Path(warm).with_name("node")).write_text(
         f"""#!/bin/sh
