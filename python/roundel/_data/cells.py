@@ -13,7 +13,8 @@ from roundel._data.admit import is_too_deep, table_of, unusable
 from roundel._data.leaves import is_list, leaves_of, with_values
 from roundel._data.marks import DECLARED, marked
 
-_CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, AttributeError, OverflowError)
+_CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, AttributeError, OverflowError, RecursionError)
+_BOTTOMLESS = 1000  # levels that Python itself cannot pickle or print
 _TIMES = (datetime.date, datetime.time, datetime.timedelta)
 _VECTOR = pa.struct(
     {"type": pa.int8(), "size": pa.int32(), "indices": pa.list_(pa.int32()), "values": pa.list_(pa.float64())}
@@ -76,7 +77,9 @@ def _of_times(cells: Sequence[Any], from_pandas: bool) -> pa.Array:
 
 def _of_objects(cells: Sequence[Any], from_pandas: bool) -> pa.Array:
     if getattr(cells, "dtype", np.object_) == np.object_ and nests_deeper(cells, MAX_NESTING + 1):
-        raise ValueError(f"it is nested more than {MAX_NESTING} levels deep")  # Arrow could run out of stack.
+        # Arrow could run out of stack.
+        kind = RecursionError if nests_deeper(cells, _BOTTOMLESS) else ValueError
+        raise kind(f"it is nested more than {MAX_NESTING} levels deep")
     array = pa.array(cells, from_pandas=from_pandas)
     type = array.type
     if not type.num_fields or is_too_deep(type):
@@ -121,6 +124,13 @@ def _described(name: str, array: pa.Array, source: Any) -> tuple[pa.Field, pa.Ar
     return marked(pa.field(name, array.type), DECLARED), array
 
 
+def _failed(name: str, how: str, error: Exception, rows: int) -> tuple[pa.Field, pa.Array]:
+    """A column that cannot be converted is an error only once it is chosen, unless it has no bottom."""
+    if isinstance(error, RecursionError):
+        raise ValueError(f"column {name!r} cannot be converted {how}: {error}") from None
+    return unusable(name, f"cannot be converted {how}: {error}", rows)
+
+
 def from_dict(columns: Mapping[str, Any]) -> pa.Table:
     converted = []
     for name, cells in columns.items():
@@ -133,7 +143,7 @@ def from_dict(columns: Mapping[str, Any]) -> pa.Table:
         try:
             array = from_cells(values, False)
         except _CONVERSION_ERRORS as error:
-            converted.append(unusable(name, f"cannot be converted to Arrow: {error}", len(values)))
+            converted.append(_failed(name, "to Arrow", error, len(values)))
         else:
             converted.append(_described(name, array, values))
     return table_of(converted)
@@ -157,7 +167,7 @@ def _from_series(name: str, series: Any) -> tuple[pa.Field, pa.Array | pa.Chunke
             else pa.array(series, from_pandas=True)
         )
     except _CONVERSION_ERRORS as error:
-        return unusable(name, f"cannot be converted from pandas: {error}", len(series))
+        return _failed(name, "from pandas", error, len(series))
     return _described(name, array, series)
 
 

@@ -57,7 +57,7 @@ def test_any_depth_of_nesting_is_refused(wrap):
     for _ in range(20_000):
         value = wrap(value)
     with pytest.raises(ValueError, match=r"'x'.*nested more than 16 levels"):
-        whole({"x": [wrap(1.0), value]}, ["x"])
+        Shard({"x": [wrap(1.0), value]})
 
 
 def test_rows_do_not_spill_to_memory(monkeypatch, tmp_path):
