@@ -4,9 +4,9 @@ import posixpath
 from typing import TYPE_CHECKING, Any
 
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
-from pyspark.sql import SparkSession
+from pyspark.sql import DataFrame, Row, SparkSession
 
-from roundel.spark._cluster import is_connect
+from roundel.spark._cluster import Cluster, is_connect
 
 if TYPE_CHECKING:
     from roundel.spark._ml import _Stage
@@ -51,6 +51,17 @@ class StageWriter(MLWriter):
             super()._handleOverwrite(path)
 
 
+def _fetch(pieces: DataFrame) -> list[Row]:
+    """In as many queries as `spark.driver.maxResultSize` takes."""
+    starts = sorted(row.start for row in pieces.select("start").collect())
+    limit = Cluster.of(pieces.sparkSession).max_result_bytes() if len(starts) > 1 else None
+    if limit is None:
+        return pieces.collect()
+    at_once = max(limit // 2 // _PIECE_BYTES, 1)
+    groups = [starts[first : first + at_once] for first in range(0, len(starts), at_once)]
+    return [row for each in groups for row in pieces.where(pieces.start.between(each[0], each[-1])).collect()]
+
+
 class StageReader(MLReader[Any]):
     def __init__(self, kind: "type[_Stage]") -> None:
         super().__init__()
@@ -61,6 +72,6 @@ class StageReader(MLReader[Any]):
         metadata = DefaultParamsReader.loadMetadata(path, _spark_for_metadata(spark))
         if metadata["paramMap"]:  # Horovod keeps its pickles there
             raise ValueError(f"cannot load {path}: it holds a {metadata['class']} that Roundel did not save")
-        pieces = sorted(spark.read.parquet(posixpath.join(path, "data")).select("start", "piece").collect())
+        pieces = sorted(_fetch(spark.read.parquet(posixpath.join(path, "data")).select("start", "piece")))
         values = self._kind._wraps._unpack(b"".join(piece for _, piece in pieces), path)
         return self._kind()._resetUid(metadata["uid"]).setParams(**values)
