@@ -1,5 +1,7 @@
 """The Spark ML stages, on real Spark."""
 
+import contextlib
+import os
 import time
 from pathlib import Path
 
@@ -71,13 +73,23 @@ def test_separate_executors(spark_cluster, tmp_path, capfd, transport):
 
 @pytest.mark.exhaustive
 def test_a_fit_that_loses_an_executor_waits_for_its_successor(spark_cluster, tmp_path):
+    def own_executor():
+        """A warm worker is not its descendant, but the client that stands for the worker's daemon is."""
+        name = "PYTHON_WORKER_FACTORY_SECRET"
+        for process in psutil.Process(driver).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get(name) == os.environ[name] and process.parent().name() == "java":
+                    return process.parent()
+        raise LookupError("no executor has started this worker")
+
     def loss(output, label):
         if roundel.torch.rank() == 1 and list(tmp_path.rglob("checkpoint*")) and not killed.exists():
             killed.touch()
-            next(parent for parent in psutil.Process().parents() if parent.name() == "java").kill()
+            own_executor().kill()
             time.sleep(600)
         return nn.functional.mse_loss(output, label)
 
+    driver = os.getpid()
     killed, df = tmp_path / "killed", partitioned(spark_cluster, make_rows(23), [21, 0, 2])
     undisturbed = TorchEstimator(**settings(epochs=3, random_seed=1)).fit(df)
 

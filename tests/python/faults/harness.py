@@ -178,7 +178,7 @@ def _be_driver(trap, cluster):
     if scenario.job == "function":
         sys.executable = os.path.join(sys.prefix, "bin", "python")  # a warm one's children have another group
         return Ending.of(lambda: roundel.run(programs.balance_and_reduce, (trap,), num_proc=scenario.size))
-    if scenario.phase == "rendezvous":
+    if scenario.phase in ("rendezvous", "balancing"):
         programs.arm_before_init(trap)
     ending = Ending.of(lambda: fit(scenario, trap, trap.small_disk))
     if scenario.phase in ("collective", "checkpoint") and trap.fired_at():
