@@ -5,7 +5,6 @@ import itertools
 from decimal import Decimal
 
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -30,7 +29,18 @@ def test_codes_are_sorted_whatever_comes_first():
         assert (
             whole([pd.DataFrame({"c": pd.Categorical([cell])}) for cell in cells])["c"].tolist() == expected
         )
-    assert whole(pl.DataFrame({"c": ["y", "x"]}, {"c": pl.Categorical}))["c"].tolist() == [1, 0]
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("limit", [None, "1kB"])
+def test_polars_sorts_a_category_and_keeps_an_enum(limit):
+    import polars as pl
+
+    def codes(kind):
+        return whole(roundel.Shard(pl.DataFrame({"c": ["y", "x"] * 500}, {"c": kind}), memory_limit=limit))
+
+    assert codes(pl.Categorical)["c"].tolist() == [1, 0] * 500
+    assert codes(pl.Enum(["y", "z", "x"]))["c"].tolist() == [0, 2] * 500
 
 
 def test_ranks_agree_on_codes():
@@ -48,8 +58,8 @@ def test_a_declared_order_is_kept_by_every_route(tmp_path, limit):
     frame = pd.DataFrame({"c": pd.Categorical(cells, order)})
     frame.to_parquet(tmp_path / "a.parquet", row_group_size=100)
     frame.to_feather(tmp_path / "a.feather")
-    table, enum = pa.Table.from_pandas(frame), pl.DataFrame({"c": cells}, {"c": pl.Enum(order)})
-    for source in (frame, [frame[:9], frame[9:]], table, table.to_reader(), enum, *tmp_path.iterdir()):
+    table = pa.Table.from_pandas(frame)
+    for source in (frame, [frame[:9], frame[9:]], table, table.to_reader(), *tmp_path.iterdir()):
         shard = roundel.Shard(source, memory_limit=limit)
         assert shard.categories("c") == order
         assert whole(shard)["c"].tolist() == [order.index(cell) for cell in cells]
