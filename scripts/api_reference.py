@@ -19,7 +19,7 @@ from types import ModuleType
 from typing import Any
 
 from roundel._elastic import Refused
-from roundel._estimator.params import Parameterized, parameters_of
+from roundel._fit.parameters.fields import Parameterized, parameters_of
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = ROOT / "python" / "roundel"
@@ -214,7 +214,7 @@ def _function_of(value: Any) -> Any:
 def _is_made(value: Any) -> bool:
     """Whether this was made from an estimator's keyword: an accessor, or a Spark ML `Param`."""
     if function := _function_of(value):
-        return _module_of(function) == "roundel._estimator.params"
+        return _module_of(function) == "roundel._fit.parameters.fields"
     return _module_of(type(value)).startswith("pyspark.")
 
 

@@ -8,14 +8,14 @@ from roundel._lazy import lazy_exports
 if TYPE_CHECKING:
     from roundel._data.files.stated import Csv
     from roundel._data.shard import Shard
-    from roundel._dispatch import run_on_dataframe
-    from roundel._engine.api import run
-    from roundel._estimator.keras.estimator import KerasEstimator as KerasEstimator
-    from roundel._estimator.keras.model import KerasModel as KerasModel
-    from roundel._estimator.lightning.estimator import LightningEstimator as LightningEstimator
-    from roundel._estimator.lightning.model import LightningModel as LightningModel
-    from roundel._estimator.torch import TorchEstimator as TorchEstimator
-    from roundel._estimator.torch import TorchModel as TorchModel
+    from roundel._engines.local.api import run
+    from roundel._frameworks.keras.estimator import KerasEstimator as KerasEstimator
+    from roundel._frameworks.keras.model import KerasModel as KerasModel
+    from roundel._frameworks.lightning.estimator import LightningEstimator as LightningEstimator
+    from roundel._frameworks.lightning.model import LightningModel as LightningModel
+    from roundel._frameworks.torch import TorchEstimator as TorchEstimator
+    from roundel._frameworks.torch import TorchModel as TorchModel
+    from roundel._job.run import run_on_dataframe
 
 __version__ = "0.1.0"
 
@@ -26,14 +26,14 @@ __getattr__, __dir__ = lazy_exports(
     __name__,
     {
         "Csv": "roundel._data.files.stated",
-        "KerasEstimator": "roundel._estimator.keras.estimator",
-        "KerasModel": "roundel._estimator.keras.model",
-        "LightningEstimator": "roundel._estimator.lightning.estimator",
-        "LightningModel": "roundel._estimator.lightning.model",
+        "KerasEstimator": "roundel._frameworks.keras.estimator",
+        "KerasModel": "roundel._frameworks.keras.model",
+        "LightningEstimator": "roundel._frameworks.lightning.estimator",
+        "LightningModel": "roundel._frameworks.lightning.model",
         "Shard": "roundel._data.shard",
-        "TorchEstimator": "roundel._estimator.torch",
-        "TorchModel": "roundel._estimator.torch",
-        "run": "roundel._engine.api",
-        "run_on_dataframe": "roundel._dispatch",
+        "TorchEstimator": "roundel._frameworks.torch",
+        "TorchModel": "roundel._frameworks.torch",
+        "run": "roundel._engines.local.api",
+        "run_on_dataframe": "roundel._job.run",
     },
 )

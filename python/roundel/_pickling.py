@@ -9,6 +9,16 @@ from typing import IO, Any
 
 import cloudpickle
 
+# A saved file names Roundel's public functions by the module that defined them. Format 1 has these.
+_MOVED = {
+    "roundel._dispatch": "roundel",
+    "roundel._engine.api": "roundel",
+    "roundel._runtime": "roundel._comm",
+    "roundel.ray._api": "roundel.ray",
+    "roundel.spark._api": "roundel.spark",
+    "roundel.vineyard._write": "roundel.vineyard",
+}
+
 
 class Pickler(cloudpickle.CloudPickler):
     def reducer_override(self, obj: Any) -> Any:
@@ -23,7 +33,7 @@ class Pickler(cloudpickle.CloudPickler):
 
 
 class Unpickler(pickle.Unpickler):
-    """Leaves alone a class that was pickled by value and that this process has already.
+    """Finds what has moved, and leaves alone a class that was pickled by value and that this process has.
 
     cloudpickle finds such a class again, and would replace its methods with copies that have copied globals.
     """
@@ -33,6 +43,9 @@ class Unpickler(pickle.Unpickler):
         self._known = set(cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS)
 
     def find_class(self, module: str, name: str) -> Any:
+        for old, new in _MOVED.items():
+            if f"{module}.".startswith(f"{old}."):
+                module = new + module.removeprefix(old)
         found, known = super().find_class(module, name), self._known
         if module.startswith("cloudpickle.") and name == "_class_setstate":
             return lambda kind, state: None if kind in known else found(kind, state)
@@ -44,3 +57,13 @@ def dumps(obj: object) -> bytes:
     with io.BytesIO() as file:
         Pickler(file).dump(obj)
         return file.getvalue()
+
+
+class Pickled:
+    """An object that stays pickled until it is opened, so that whoever opens it sees any error."""
+
+    def __init__(self, obj: object) -> None:
+        self.data = dumps(obj)
+
+    def open(self) -> Any:
+        return pickle.loads(self.data)

@@ -1,11 +1,10 @@
 """Horovod's collectives on NumPy arrays. No deep-learning framework is needed."""
 
-from roundel._errors import HorovodInternalError
-from roundel._runtime import collectives as _collectives
-from roundel._runtime.collectives import *  # noqa: F403
-from roundel._runtime.objects import allgather_object, broadcast_object
-from roundel._runtime.registration import add_process_set, remove_process_set
-from roundel._runtime.session import (
+from roundel._comm import collectives as _collectives
+from roundel._comm.collectives import *  # noqa: F403
+from roundel._comm.objects import allgather_object, broadcast_object
+from roundel._comm.registration import add_process_set, remove_process_set
+from roundel._comm.session import (
     cross_rank,
     cross_size,
     is_initialized,
@@ -14,8 +13,9 @@ from roundel._runtime.session import (
     rank,
     size,
 )
-from roundel._runtime.state import init, shutdown
-from roundel._runtime.timeline import start_timeline, stop_timeline
+from roundel._comm.state import init, shutdown
+from roundel._comm.timeline import start_timeline, stop_timeline
+from roundel._errors import HorovodInternalError
 from roundel.common.process_sets import ProcessSet, global_process_set
 
 __all__ = [

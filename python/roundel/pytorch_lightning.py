@@ -1,6 +1,6 @@
 """Roundel as a strategy for a `Trainer` of the `pytorch_lightning` package."""
 
-from roundel._estimator.lightning.strategy import publish as _publish
+from roundel._frameworks.lightning.strategy import publish as _publish
 
 __all__ = ["RoundelStrategy"]
 

@@ -26,7 +26,7 @@ void print_warning(const std::string& text, bool with_time) {
   std::fprintf(stderr, "%sroundel: WARNING: %s\n", stamp.data(), text.c_str());
 }
 
-// `launch` and `settings` are the classes of those names in roundel._runtime.
+// `launch` and `settings` are the classes of those names in roundel._comm.
 void construct(Group* self, nb::handle launch, nb::handle settings) {
   const auto secret = nb::cast<nb::bytes>(launch.attr("secret"));
   const auto seconds = [&](const char* name) { return Seconds{nb::cast<double>(settings.attr(name))}; };

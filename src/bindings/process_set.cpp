@@ -60,7 +60,7 @@ std::string name_from(nb::handle name) {
   return {text, static_cast<std::size_t>(size)};
 }
 
-// `call` is a roundel._runtime.calls.Call, which is a tuple.
+// `call` is a roundel._comm.calls.Call, which is a tuple.
 std::optional<Request> request_from(const nb::tuple& call, nb::handle inputs, nb::handle outputs,
                                     nb::handle offload) {
   enum Field : std::uint8_t { kKind, kName = 2, kOp = 5, kPrescale, kPostscale, kWeight, kRoot, kSplits };

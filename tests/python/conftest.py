@@ -18,6 +18,7 @@ pytest.register_assert_rewrite("support")
 # The first confines this process to loopback, which must happen before any other starts a thread.
 pytest_plugins = [
     "support.ray_cluster",
+    "support.dask_cluster",
     "support.environments",
     "support.hosts",
     "support.spark",

@@ -8,14 +8,13 @@ import time
 from collections.abc import Iterator
 
 from roundel import __version__, _core
-from roundel._engine import local
-from roundel._engine.cores import usable_cores
-from roundel._engine.hosts import place_ranks
-from roundel._engine.output import Output
-from roundel._engine.processes import Placement
-from roundel._engine.task import Task
-from roundel._runtime import state
-from roundel._runtime.launchers import foreign
+from roundel._comm import state
+from roundel._comm.launchers import foreign
+from roundel._engines.local.crew import TaskCrew
+from roundel._engines.local.hosts import place_ranks
+from roundel._engines.local.processes import Placement
+from roundel._job.cores import usable_cores
+from roundel._job.task import Task
 
 _FRAMEWORKS = ("torch", "lightning", "pytorch-lightning", "keras", "tensorflow")
 _ENGINES = ("pyspark", "ray", "vineyard")
@@ -93,7 +92,7 @@ def _self_test(label: str, env: dict[str, str]) -> str | None:
     """Return the transport that two ranks used, or None if they failed."""
     started = time.monotonic()
     try:
-        transport, _ = local.run_task(Task.of(_reduce), Placement(place_ranks(2), env=env), Output(2))
+        transport, _ = TaskCrew(Task.of(_reduce), Placement(place_ranks(2), env=env)).attend().results()
     except (RuntimeError, OSError) as error:
         _show(label, f"FAILED: {error}")
         return None
@@ -104,7 +103,7 @@ def _self_test(label: str, env: dict[str, str]) -> str | None:
 def _reduce() -> str:
     import numpy as np
 
-    from roundel._runtime import collectives
+    from roundel._comm import collectives
 
     state.init()
     for length in (1, 1_000_003):  # small and large messages take different paths

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 from roundel._cli import doctor, settings
 from roundel._cli.flags import make_parser
-from roundel._engine import checks
-from roundel._engine.environment import named_variables
-from roundel._engine.hosts import place_ranks
-from roundel._engine.output import Output
-from roundel._engine.processes import Placement, ProcessJob
-from roundel._engine.ssh import Ssh
+from roundel._engines.local.hosts import place_ranks
+from roundel._engines.local.processes import Placement, ProcessCrew
+from roundel._engines.local.ssh import Ssh
 from roundel._errors import HorovodInternalError, WorkerError
+from roundel._job import checks
+from roundel._job.environment import named_variables
+from roundel._job.output import Output
 
 
 def main(program: str, argv: Sequence[str]) -> int:
@@ -33,9 +33,9 @@ def main(program: str, argv: Sequence[str]) -> int:
         placement = _placement(flags)
         timestamps = flags.prefix_output_with_timestamp
         output = Output(placement.size, timestamps=timestamps, folder=flags.output_filename)
-        job = ProcessJob(placement, output, exit_is_success=True)
+        crew = ProcessCrew(command, placement, output, exit_is_success=True)
         _interrupt_on_signals()
-        job.run(command)
+        crew.attend()
     except (ValueError, OSError, HorovodInternalError) as error:
         parser.error(str(error))
     except KeyboardInterrupt as interrupt:
@@ -44,7 +44,7 @@ def main(program: str, argv: Sequence[str]) -> int:
         with contextlib.suppress(OSError):
             summary = str(error).partition("\n\n")[0]  # the rest is output that has been shown
             print(f"{program}: {summary}", file=sys.stderr)
-        return job.supervisor.failure.status if job.supervisor.failure else 1
+        return crew.supervisor.failure.status if crew.supervisor.failure else 1
     return 0
 
 

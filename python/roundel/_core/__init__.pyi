@@ -1,11 +1,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
+from roundel._comm.calls import Call
+from roundel._comm.launch import Launch
+from roundel._comm.settings import Settings
 from roundel._core import data as data
 from roundel._errors import HorovodInternalError
-from roundel._runtime.calls import Call
-from roundel._runtime.launch import Launch
-from roundel._runtime.settings import Settings
 
 DTYPE_NAMES: tuple[str, ...]  # a dtype's code is its position
 

@@ -5,12 +5,12 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 
+from roundel._comm.collectives import alltoall
 from roundel._core.data import plan_balance
 from roundel._data.memory import piece_bytes
 from roundel._data.peers import Peers, Steps
+from roundel._data.reservoir import Piece, Reservoir, compact, size_of
 from roundel._data.spill import deserialize, serialize
-from roundel._data.store import Piece, Store, compact, size_of
-from roundel._runtime.collectives import alltoall
 
 
 class _Outbox:
@@ -32,20 +32,20 @@ class _Outbox:
         return sink.getvalue()
 
 
-def _take_last(pieces: list[Piece], rows: int, store: Store) -> list[Piece]:
+def _take_last(pieces: list[Piece], rows: int, reservoir: Reservoir) -> list[Piece]:
     taken = []
     while rows > 0:
         piece = pieces.pop()
         if piece.rows > rows:
             batch = piece.take()
-            pieces.append(store.keep(batch.slice(0, len(batch) - rows)))
-            piece = store.keep(batch.slice(len(batch) - rows))
+            pieces.append(reservoir.keep(batch.slice(0, len(batch) - rows)))
+            piece = reservoir.keep(batch.slice(len(batch) - rows))
         taken.append(piece)
         rows -= piece.rows
     return taken[::-1]
 
 
-def balance(pieces: list[Piece], store: Store, counts: list[int], peers: Peers) -> Steps[list[int]]:
+def balance(pieces: list[Piece], reservoir: Reservoir, counts: list[int], peers: Peers) -> Steps[list[int]]:
     """Even out `pieces` in place, and return every rank's new count.
 
     A rank gives away its last rows, and puts those that it gets after its own, by sender. The result thus
@@ -59,8 +59,8 @@ def balance(pieces: list[Piece], store: Store, counts: list[int], peers: Peers) 
         counts[source] -= rows
         counts[target] += rows
         if source == peers.rank:
-            max_bytes = max(1, piece_bytes(store.limit) // max(links[source], links[target]))
-            outboxes[target] = _Outbox(_take_last(pieces, rows, store), max_bytes)
+            max_bytes = max(1, piece_bytes(reservoir.limit) // max(links[source], links[target]))
+            outboxes[target] = _Outbox(_take_last(pieces, rows, reservoir), max_bytes)
 
     received: list[list[Piece]] = [[] for _ in counts]
     while transfers:
@@ -72,6 +72,6 @@ def balance(pieces: list[Piece], store: Store, counts: list[int], peers: Peers) 
         stream = pa.BufferReader(pa.py_buffer(incoming))
         for source, end in enumerate(np.cumsum(sizes)):
             while stream.tell() < end:
-                received[source].append(store.keep(deserialize(stream)))
+                received[source].append(reservoir.keep(deserialize(stream)))
     pieces.extend(piece for part in received for piece in part)
     return counts

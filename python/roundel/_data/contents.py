@@ -16,15 +16,15 @@ from roundel._data.memory import piece_bytes, release_unused
 from roundel._data.part import IN_PLACE
 from roundel._data.peers import Peers, Steps
 from roundel._data.profile import Profiles, add_batch, merge_all, only_categories, profile_again, settle_codes
+from roundel._data.reservoir import Piece, Reservoir, compact, cut
 from roundel._data.schema import conform, unify
 from roundel._data.spill import deserialize, serialize
-from roundel._data.store import Piece, Store, compact, cut
 
 
 @dataclass
 class Contents:
     peers: Peers
-    store: Store
+    reservoir: Reservoir
     pieces: list[Piece]
 
     # The same on every rank.
@@ -65,7 +65,7 @@ class Contents:
         return self._packed[key]
 
     def _make_room(self, packed: core.PackedRows) -> None:
-        self.store.make_room(self.limit if packed.is_spilled else packed.cost)
+        self.reservoir.make_room(self.limit if packed.is_spilled else packed.cost)
 
 
 class Builder:
@@ -73,16 +73,16 @@ class Builder:
 
     def __init__(self, limit: int, like: Profiles | None = None) -> None:
         self.rows = 0
-        self._store = Store(limit)
+        self._reservoir = Reservoir(limit)
         self._pieces: list[Piece] = []
         self._schemas: list[tuple[str, pa.Schema]] = []
         self._profiles = only_categories(like or {})
 
     def add(self, batches: Iterable[pa.RecordBatch], expected_rows: int = 0) -> None:
-        size = piece_bytes(self._store.limit)
+        size = piece_bytes(self._reservoir.limit)
         for given in (batch for batch in batches if len(batch) and batch.num_columns):
             in_place = IN_PLACE in (given.schema.metadata or {})
-            for batch in map(self._store.with_known_dictionaries, admit_in_slices(given, size)):
+            for batch in map(self._reservoir.with_known_dictionaries, admit_in_slices(given, size)):
                 if not self._schemas or not batch.schema.equals(self._schemas[-1][1], check_metadata=True):
                     self._schemas.append((f"the batch at row {self.rows}", batch.schema))
                 self.rows += len(batch)
@@ -90,12 +90,12 @@ class Builder:
                     add_batch(self._profiles, part)
                     to_come = max(expected_rows - self.rows, 0)
                     self._pieces.append(
-                        self._store.refer(part) if in_place else self._store.keep(part, to_come)
+                        self._reservoir.refer(part) if in_place else self._reservoir.keep(part, to_come)
                     )
 
     def finish(self, peers: Peers, balanced: bool) -> Steps[Contents]:
         own = unify(self._schemas) if self._schemas else None
-        reports = yield (self.rows, own, bool(balanced), self._store.limit, secrets.randbits(64))
+        reports = yield (self.rows, own, bool(balanced), self._reservoir.limit, secrets.randbits(64))
         counts, schemas, flags, limits, entropies = map(list, zip(*reports, strict=True))
         if sum(counts) == 0:
             raise ValueError("the data has zero rows")
@@ -113,7 +113,7 @@ class Builder:
         settle_codes(profiles, schema)
 
         if balanced:
-            counts = yield from balance(self._pieces, self._store, counts, peers)
+            counts = yield from balance(self._pieces, self._reservoir, counts, peers)
         sample = None
         if min(counts) == 0:
             giver = counts.index(max(counts))
@@ -122,7 +122,7 @@ class Builder:
         release_unused()
         return Contents(
             peers,
-            self._store,
+            self._reservoir,
             self._pieces,
             schema,
             profiles,
@@ -139,7 +139,7 @@ def recoded(contents: Contents, encoding: Encoding) -> Steps[Contents]:
     changed = {(field.name, *path) for field in contents.schema for path in encoding.changes(field)}
     if not changed:
         return contents
-    contents.store.make_room(contents.store.resident)
+    contents.reservoir.make_room(contents.reservoir.resident)
     builder = Builder(
         contents.limit, {path: p for path, p in contents.profiles.items() if path not in changed}
     )

@@ -28,5 +28,5 @@ def array_maker(format: str, pinned: bool = False) -> core.ArrayMaker:
         return core.ArrayMaker([partial(np.empty, dtype=name) for name in core.DTYPES], None)
     torch = import_torch()
     empty = partial(torch.empty, device="cpu", pin_memory=pinned)
-    exchange = None if pinned else getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    exchange = None if pinned else torch.Tensor.__dlpack_c_exchange_api__
     return core.ArrayMaker([partial(empty, dtype=getattr(torch, name)) for name in core.DTYPES], exchange)

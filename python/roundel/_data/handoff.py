@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from roundel._data.admit import admit_in_slices
 from roundel._data.part import Part, share_of
+from roundel._data.reservoir import cut, size_of
 from roundel._data.spill import BatchFile, deserialize, open_spill_file
-from roundel._data.store import cut, size_of
 
 _BATCH_BYTES = 2 << 20
 

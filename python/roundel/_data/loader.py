@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
@@ -18,9 +18,6 @@ from roundel._data.formats import array_maker, check_format
 from roundel._data.layout import Planner, Request
 from roundel._data.schema import Columns
 from roundel._data.transforms import BatchTransform, RowTransform, Transforms
-
-if TYPE_CHECKING:
-    from roundel._data.shard import Shard
 
 _STATE_VERSION = 1
 
@@ -218,11 +215,6 @@ def _counted(batches: Iterator[Any], progress: core.Progress) -> Iterator[Any]:
     for batch in batches:
         progress.step += 1
         yield batch
-
-
-def make_loader(shard: "Shard", batch_size: int, **options: Any) -> Loader:
-    """As `Shard.loader`, with the estimators' `shapes` and `cast_hint` too."""
-    return Loader(shard._contents, batch_size, **options)
 
 
 def shuffle_window(loader: Loader) -> int:

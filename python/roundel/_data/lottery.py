@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from roundel._comm import collectives
 from roundel._core import data as core
 from roundel._data.contents import Contents
 from roundel._data.identity import NUMBER, Copies, hashes, lots_of
 from roundel._data.leaves import Leaf
 from roundel._data.peers import Peers, Steps
 from roundel._data.spill import open_spill_file
-from roundel._runtime import collectives
 
 Words = npt.NDArray[np.uint64]
 
@@ -94,7 +94,7 @@ class Lottery:
         self._run_rows = min(max(contents.limit // 4 // _WORKING_BYTES, 16 * root), 64 * root)
         self._rounds = -(-most // self._run_rows)
         # A split needs as much memory again as the shard has.
-        self._fits = 4 * _KEPT_BYTES * self._rows <= contents.limit - 2 * contents.store.resident
+        self._fits = 4 * _KEPT_BYTES * self._rows <= contents.limit - 2 * contents.reservoir.resident
         self._lots = self._words_by_row()
         self._highest = np.uint64(0)
 

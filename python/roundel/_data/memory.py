@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from roundel._comm import cgroups, state
 from roundel._core.data import trim_heap
-from roundel._runtime import cgroups, state
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?(b?)\s*", re.IGNORECASE)
 UNLIMITED = 1 << 62

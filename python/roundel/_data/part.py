@@ -15,6 +15,10 @@ class Part(ABC):
     expected_rows = 0  # At least this many, once `agree` has run.
     limit = 0  # The memory that `agree` may keep rows in.
 
+    def schema(self) -> pa.Schema:
+        """That of all ranks' rows, for a kind of part that can tell on one process."""
+        raise TypeError(f"a {type(self).__name__} has no schema before its rows are read")
+
     def agree(self, peers: Peers) -> Steps[None]:
         """Settle with the other ranks what must be known before reading. Never yields None."""
         yield from ()

@@ -3,9 +3,9 @@
 from collections.abc import Generator
 from typing import Any, NamedTuple, TypeVar
 
+from roundel._comm import state
+from roundel._comm.objects import allgather_object
 from roundel._errors import HorovodInternalError, WorkerError
-from roundel._runtime import state
-from roundel._runtime.objects import allgather_object
 
 T = TypeVar("T")
 

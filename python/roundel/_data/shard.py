@@ -11,7 +11,7 @@ from roundel._data.admit import batch_of, problem_of
 from roundel._data.contents import Builder, Contents, recoded
 from roundel._data.encoding import Encoding
 from roundel._data.leaves import Kind, Recoder
-from roundel._data.loader import Loader, make_loader
+from roundel._data.loader import Loader
 from roundel._data.memory import piece_bytes, resolve_limit
 from roundel._data.peers import Peers, Steps
 from roundel._data.profile import Profiles
@@ -188,6 +188,11 @@ class Shard:
             row_transform=row_transform,
             device=device,
         )
+
+
+def make_loader(shard: Shard, batch_size: int, **options: Any) -> Loader:
+    """As `Shard.loader`, with the estimators' `shapes` and `cast_hint` too."""
+    return Loader(shard._contents, batch_size, **options)
 
 
 def recode_shard(shard: Shard, encoding: Encoding) -> Shard:

@@ -1,7 +1,7 @@
 """Recognising the kinds of table that users have."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -19,14 +19,22 @@ from roundel._data.schema import Columns, choose, conform, names_in, positions_o
 
 _SCHEMA_SAMPLE_ROWS = 4096
 
+_readers: dict[type, Callable[[Any, Columns], Part]] = {}
+
 
 def is_a(data: object, module: str, name: str) -> bool:
     """isinstance, without importing a library that the user has not."""
     return isinstance(data, getattr(sys.modules.get(module), name, ()))
 
 
-def is_vineyard_frame(data: object) -> bool:
-    return is_a(data, "roundel.vineyard", "Frame")
+def register(kind: type, open_part: Callable[[Any, Columns], Part]) -> None:
+    """Let `Shard` take another kind of object, of which all ranks read their own parts."""
+    _readers[kind] = open_part
+
+
+def _reader_of(data: object) -> Callable[[Any, Columns], Part] | None:
+    found = (reader for kind, reader in _readers.items() if isinstance(data, kind))
+    return open_files if is_path(data) else next(found, None)
 
 
 def needed(columns: Columns, available: list[str]) -> list[str]:
@@ -78,7 +86,7 @@ def rereadable(data: Any) -> Any:
 
 def _open(data: Any, columns: Columns) -> tuple[pa.Schema | None, Iterator[pa.RecordBatch]]:
     """The schema, if it is known before the rows, and the chosen columns of those."""
-    if isinstance(data, Part) or is_path(data) or is_vineyard_frame(data):
+    if isinstance(data, Part) or _reader_of(data):
         part = open_part(data, columns)
         part.limit = limit = resolve_limit(None)
         Peers().run(part.agree(Peers()))
@@ -123,12 +131,8 @@ def open_part(data: Any, columns: Columns = None) -> Part:
     """What a rank passed to Shard."""
     if isinstance(data, Part):
         return data
-    if is_path(data):
-        return open_files(data, columns)
-    if is_vineyard_frame(data):
-        from roundel.vineyard._reader import VineyardPart
-
-        return VineyardPart(data, columns)
+    if reader := _reader_of(data):
+        return reader(data, columns)
     return _LocalPart([] if data is None else data, columns)
 
 
@@ -147,19 +151,10 @@ def split(
     return parts
 
 
-def kept(stream: object, columns: Columns) -> Part:
-    """A stream's rows in a form that can be read again, on disk if they are many."""
-    return split(stream, 1, columns)[0]
-
-
 def schema_of(df: Any) -> pa.Schema:
     """Reads no rows from a stream. Where types must be inferred, the first rows decide."""
-    if is_path(df):
-        return open_files(df, None).schema()
-    if is_vineyard_frame(df):
-        from roundel.vineyard import _driver
-
-        return _driver.schema_of(df)
+    if reader := _reader_of(df):
+        return reader(df, None).schema()
     if is_a(df, "pyarrow.dataset", "Dataset"):
         return declared_orders(df.schema)
     if is_a(df, "pandas", "DataFrame"):

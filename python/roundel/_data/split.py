@@ -54,7 +54,7 @@ def split(
     total = sum(contents.counts)
 
     # The two sides divide the memory, and the shard that they come from gives its own up if it must.
-    contents.store.make_room(contents.store.resident)
+    contents.reservoir.make_room(contents.reservoir.resident)
     share = 0.25 if fraction is None else min(max(fraction, 0.1), 0.9)
     sides = [Builder(max(1, int(contents.limit * part)), contents.profiles) for part in (1 - share, share)]
     if column is not None:

@@ -7,13 +7,11 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-NAME = "roundel"
-
 
 def register() -> None:
     from torch.distributed import Backend
 
-    Backend.register_backend(NAME, _create, devices=["cpu", "cuda"])
+    Backend.register_backend("roundel", _create, devices=["cpu", "cuda"])
 
 
 def register_on_import() -> None:
@@ -33,7 +31,7 @@ class _Plugins(dict[str, Any]):
     """
 
     def keys(self) -> Iterable[str]:  # type: ignore[override]
-        return [name for name in self if name != NAME.upper()]
+        return [name for name in self if name != "ROUNDEL"]
 
 
 def _create(store: Any, rank: int, size: int, timeout: Any) -> Any:

@@ -6,10 +6,10 @@ import torch
 from torch.distributed import ReduceOp
 
 from roundel import _core
+from roundel._comm.calls import Call, Kind
+from roundel._comm.ops import Sum
 from roundel._distributed.queue import Queue
 from roundel._distributed.work import Outcome, Tensors, profiled
-from roundel._runtime.calls import Call, Kind
-from roundel._runtime.ops import Sum
 from roundel.torch._adapter import ADAPTER
 from roundel.torch._compiling import uncompiled
 

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from roundel._distributed import NAME
-
+NAME = "roundel"
 _C10D: Any = torch._C._distributed_c10d
 _LIBRARY = torch.library.Library("_c10d_functional", "IMPL")  # its kernels last as long as it does
 _FOLDS = {

@@ -8,10 +8,10 @@ import weakref
 import torch
 
 from roundel import _core
+from roundel._comm import tags
 from roundel._distributed.operations import flat, settle, write_back
 from roundel._distributed.work import NO_LIMIT, Outcome, profiled
 from roundel._errors import HorovodInternalError
-from roundel._runtime import tags
 from roundel.torch._adapter import ADAPTER
 from roundel.torch._compiling import uncompiled_methods
 

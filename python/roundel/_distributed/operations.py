@@ -14,9 +14,9 @@ import torch
 from torch.distributed import ReduceOp
 
 from roundel import _core
+from roundel._comm import ops
+from roundel._comm.calls import Call, Kind, Outcome, run
 from roundel._errors import HorovodInternalError
-from roundel._runtime import ops
-from roundel._runtime.calls import Call, Kind, Outcome, run
 from roundel.torch._adapter import is_wrapper, unwrapped
 
 Action = Callable[[], object]

@@ -17,8 +17,9 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import ProcessGroup, ReduceOp, Store
 
-from roundel._distributed import NAME, gaps, letters
+from roundel._distributed import gaps, letters
 from roundel._distributed.bucket import Bucket, is_bucket
+from roundel._distributed.gaps import NAME
 from roundel._distributed.gpu_work import GpuCollective
 from roundel._distributed.operations import Action, Operations, settle
 from roundel._distributed.queue import GRACE_SECONDS, Queue
@@ -34,10 +35,10 @@ from roundel._distributed.work import (
 )
 from roundel.torch._compiling import uncompiled_methods
 from roundel.torch._gpu.channel import channel_of, close_channel
-from roundel.torch._gpu.lane import device_of
+from roundel.torch._gpu.streams import device_of
 
 # While this holds, a compiled graph may wait for an eager collective by its tensor, but not for ours.
-_waits_by_tensor = getattr(torch._C._distributed_c10d, "_allow_inflight_collective_as_graph_input", bool)
+_waits_by_tensor = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input
 
 
 class _Descriptions(ProcessGroup):
@@ -278,8 +279,8 @@ class RoundelProcessGroup(_Descriptions):
         if on_cpu:
             work, delay = Collective(self._queue, action, outputs), GRACE_SECONDS
         else:  # the GPU would stand idle during a delay
-            lane = channel_of(self._native).lane(device_of(tensors))
-            work, delay = GpuCollective(self._queue, action, outputs, lane, lane.admit(tensors)), 0
+            side = channel_of(self._native).side(device_of(tensors))
+            work, delay = GpuCollective(self._queue, action, outputs, side, side.admit(tensors)), 0
         if blocking:
             self._queue.add(work, math.inf)
             profiled(name, self._queue.finish, work)

@@ -14,12 +14,12 @@ from collections.abc import Callable, Iterator
 from torch._C._distributed_c10d import Store
 
 from roundel import _core
+from roundel._comm import state
+from roundel._comm.launch import Launch, network_id
+from roundel._comm.launchers.own import Job
+from roundel._comm.launchers.secret import user_secret
+from roundel._comm.settings import Settings
 from roundel._errors import HorovodInternalError, InitError
-from roundel._runtime import state
-from roundel._runtime.launch import Launch, network_id
-from roundel._runtime.launchers.own import Job
-from roundel._runtime.launchers.secret import user_secret
-from roundel._runtime.settings import Settings
 
 _ROLL = "roundel/roll"
 

@@ -1,9 +1,8 @@
 """Horovod's Keras API, for Keras 3 on its torch and TensorFlow backends."""
 
-from roundel._errors import HorovodInternalError
-from roundel._runtime.collectives import Adasum, Average, Compression, Max, Min, Product, Sum, barrier
-from roundel._runtime.objects import allgather_object, broadcast_object
-from roundel._runtime.probes import (
+from roundel._comm.collectives import Adasum, Average, Compression, Max, Min, Product, Sum, barrier
+from roundel._comm.objects import allgather_object, broadcast_object
+from roundel._comm.probes import (
     ccl_built,
     ddl_built,
     gloo_built,
@@ -12,8 +11,8 @@ from roundel._runtime.probes import (
     mpi_enabled,
     mpi_threads_supported,
 )
-from roundel._runtime.registration import add_process_set, remove_process_set
-from roundel._runtime.session import (
+from roundel._comm.registration import add_process_set, remove_process_set
+from roundel._comm.session import (
     cross_rank,
     cross_size,
     is_homogeneous,
@@ -23,8 +22,9 @@ from roundel._runtime.session import (
     rank,
     size,
 )
-from roundel._runtime.state import init, shutdown
-from roundel._runtime.timeline import start_timeline, stop_timeline
+from roundel._comm.state import init, shutdown
+from roundel._comm.timeline import start_timeline, stop_timeline
+from roundel._errors import HorovodInternalError
 from roundel.common.process_sets import ProcessSet, global_process_set
 from roundel.keras import callbacks, elastic
 from roundel.keras._collectives import (

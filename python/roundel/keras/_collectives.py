@@ -7,13 +7,13 @@ from typing import Any
 
 import keras
 
-from roundel._runtime import collectives
-from roundel._runtime.calls import run
-from roundel._runtime.collectives._movements import broadcast_call
-from roundel._runtime.compression import Compression, Compressor
-from roundel._runtime.objects import allgather_object
-from roundel._runtime.ops import Average, Sum
-from roundel._runtime.process_sets import ProcessSet, global_process_set
+from roundel._comm import collectives
+from roundel._comm.calls import run
+from roundel._comm.collectives._movements import broadcast_call
+from roundel._comm.compression import Compression, Compressor
+from roundel._comm.objects import allgather_object
+from roundel._comm.ops import Average, Sum
+from roundel._comm.process_sets import ProcessSet, global_process_set
 from roundel.keras._backend import bridge
 
 _VALUES_AT_ONCE = 1 << 24  # a broadcast holds a second copy of what it sends

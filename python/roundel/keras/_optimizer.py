@@ -9,10 +9,10 @@ from typing import Any
 
 import keras
 
-from roundel._runtime.calls import Call, Kind
-from roundel._runtime.compression import Compression, Compressor, check_compression
-from roundel._runtime.ops import Average, Sum
-from roundel._runtime.process_sets import ProcessSet, global_process_set
+from roundel._comm.calls import Call, Kind
+from roundel._comm.compression import Compression, Compressor, check_compression
+from roundel._comm.ops import Average, Sum
+from roundel._comm.process_sets import ProcessSet, global_process_set
 from roundel.keras._hook import Hook, hook_of
 from roundel.keras._reducer import Reducer
 

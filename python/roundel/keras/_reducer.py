@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from roundel._runtime.calls import Call, Kind, run
-from roundel._runtime.compression import Compressor
-from roundel._runtime.ops import Average
-from roundel._runtime.process_sets import refuse
+from roundel._comm.calls import Call, Kind, run
+from roundel._comm.compression import Compressor
+from roundel._comm.ops import Average
+from roundel._comm.process_sets import refuse
 from roundel.keras._backend import bridge
 from roundel.keras._bridge import Rows
 

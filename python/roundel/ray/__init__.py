@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 from roundel._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from roundel.ray._api import run_on_dataframe
-    from roundel.ray._executor import ElasticRayExecutor, RayExecutor
+    from roundel._engines.ray.actor import BaseHorovodWorker
+    from roundel._engines.ray.api import run_on_dataframe
+    from roundel._engines.ray.executor import ElasticRayExecutor, RayExecutor
+    from roundel._engines.ray.options import RayBackend
     from roundel.ray._ml_dataset import RayMLDataset
-    from roundel.ray._options import RayBackend
-    from roundel.ray._worker import BaseHorovodWorker
 
 __all__ = [
     "BaseHorovodWorker",
@@ -24,11 +24,11 @@ __all__ = [
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
-        "BaseHorovodWorker": "roundel.ray._worker",
-        "ElasticRayExecutor": "roundel.ray._executor",
-        "RayBackend": "roundel.ray._options",
-        "RayExecutor": "roundel.ray._executor",
+        "BaseHorovodWorker": "roundel._engines.ray.actor",
+        "ElasticRayExecutor": "roundel._engines.ray.executor",
+        "RayBackend": "roundel._engines.ray.options",
+        "RayExecutor": "roundel._engines.ray.executor",
         "RayMLDataset": "roundel.ray._ml_dataset",
-        "run_on_dataframe": "roundel.ray._api",
+        "run_on_dataframe": "roundel._engines.ray.api",
     },
 )

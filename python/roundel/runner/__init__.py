@@ -1,5 +1,5 @@
 """`run`, under the name that Horovod also gives it."""
 
-from roundel._engine.api import run
+from roundel._engines.local.api import run
 
 __all__ = ["run"]

@@ -1,7 +1,7 @@
 """Horovod's PyTorch API."""
 
 # mypy does not follow `__all__ +=`, so what `mpi_ops` passes on is also imported from its source.
-from roundel._runtime.collectives import *  # noqa: F403
+from roundel._comm.collectives import *  # noqa: F403
 from roundel.numpy import *  # noqa: F403
 from roundel.torch import compression as compression
 from roundel.torch import elastic, mpi_ops

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from roundel import _core
-from roundel._runtime.calls import Adapter, Call, HostTransfer, Outcome, Transfer, run
+from roundel._comm.calls import Adapter, Call, HostTransfer, Outcome, Transfer, run
 from roundel.torch._autograd import run_recorded
 from roundel.torch._gpu.transfer import GpuTransfer
 

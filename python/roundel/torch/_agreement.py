@@ -6,9 +6,9 @@ import zlib
 
 import torch
 
+from roundel._comm.calls import Call, Kind, run
+from roundel._comm.process_sets import ProcessSet, native_of
 from roundel._errors import HorovodInternalError
-from roundel._runtime.calls import Call, Kind, run
-from roundel._runtime.process_sets import ProcessSet, native_of
 
 
 def require_same(what: str, items: list[str], process_set: ProcessSet) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from roundel._runtime import session
-from roundel._runtime.calls import Call, Kind, Outcome, adapter_of, run
-from roundel._runtime.ops import Average, Max, Min, Product, Sum
-from roundel._runtime.process_sets import native_of
+from roundel._comm import session
+from roundel._comm.calls import Call, Kind, Outcome, adapter_of, run
+from roundel._comm.ops import Average, Max, Min, Product, Sum
+from roundel._comm.process_sets import native_of
 from roundel.torch._compiling import uncompiled
 
 Tensors = Sequence[torch.Tensor]

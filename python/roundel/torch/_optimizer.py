@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from roundel._runtime.calls import Call, run
-from roundel._runtime.collectives import allreduce
-from roundel._runtime.compression import Compressor
+from roundel._comm.calls import Call, run
+from roundel._comm.collectives import allreduce
+from roundel._comm.compression import Compressor
 from roundel.torch import _scaler
 from roundel.torch._compiling import uncompiled, untraced
 from roundel.torch._devices import by_device

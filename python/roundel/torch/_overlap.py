@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import torch
 
+from roundel._comm import session
+from roundel._comm.calls import Call, Kind, Submitted, run
+from roundel._comm.ops import Max
 from roundel._errors import HorovodInternalError
-from roundel._runtime import session
-from roundel._runtime.calls import Call, Kind, Submitted, run
-from roundel._runtime.ops import Max
 from roundel.torch._compiling import uncompiled
 from roundel.torch._devices import by_device
-from roundel.torch._reducer import Parameters, Parcel, Reducer
+from roundel.torch._reducer import Packed, Parameters, Reducer
 
 BUCKET_BYTES = 8 << 20
 # After a wrong guess, this many steps make none. A GAN's discriminator would otherwise guess wrong each time.
@@ -78,7 +78,7 @@ class _Marks(NamedTuple):
 
 class _Guess(NamedTuple):
     submitted: Submitted
-    parcel: Parcel | None  # none for a bucket with a sparse gradient, which is never reduced early
+    packed: Packed | None  # none for a bucket with a sparse gradient, which is never reduced early
     marks: _Marks | None  # none for one that started at the step
 
 
@@ -110,7 +110,7 @@ class Overlap:
             guess.marks is not None and not guess.marks.hold_for(bucket)
             for guess, bucket in zip(guesses, self._buckets, strict=True)
         ]
-        wrong = [is_stale or guess.parcel is None for is_stale, guess in zip(stale, guesses, strict=True)]
+        wrong = [is_stale or guess.packed is None for is_stale, guess in zip(stale, guesses, strict=True)]
         self._cautious_steps = _CAUTIOUS_STEPS if any(stale) else max(self._cautious_steps - 1, 0)
         results = [_outputs(guess) for guess in guesses]
 
@@ -118,10 +118,10 @@ class Overlap:
         redo = torch.tensor(wrong, device="cpu")
         run(Call(Kind.ALLREDUCE, [redo], f"{call.name}.check", call.process_set, in_place=True, op=Max))
         for bucket, guess, outputs, again in zip(self._buckets, guesses, results, redo.tolist(), strict=True):
-            if again or outputs is None or guess.parcel is None:
+            if again or outputs is None or guess.packed is None:
                 self._reducer.reduce(bucket)
             else:
-                self._reducer.unpack(guess.parcel, outputs)
+                self._reducer.unpack(guess.packed, outputs)
 
     def abandon(self) -> None:
         """Finish what was started, which every rank must, before the buckets are planned anew."""
@@ -140,11 +140,11 @@ class Overlap:
     def _start_next(self, early: bool) -> None:
         reducer, number = self._reducer, len(self._guesses)
         bucket = self._buckets[number]
-        parcel = None if any(map(reducer.is_sparse, bucket)) else reducer.pack(bucket)
-        tensors = parcel.tensors if parcel else [torch.empty(0, device="cpu")]
+        packed = None if any(map(reducer.is_sparse, bucket)) else reducer.pack(bucket)
+        tensors = packed.tensors if packed else [torch.empty(0, device="cpu")]
         call = reducer.call._replace(tensors=tensors, name=f"{reducer.call.name}.{number}", in_place=False)
-        marks = _Marks.of(bucket) if early and parcel else None
-        self._guesses.append(_Guess(Submitted(call), parcel, marks))
+        marks = _Marks.of(bucket) if early and packed else None
+        self._guesses.append(_Guess(Submitted(call), packed, marks))
 
     def _forget_before_join(self) -> None:
         """A join completes every guess, though the ranks had made different ones."""

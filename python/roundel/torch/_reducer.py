@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from roundel._comm.calls import Call, Kind, run
+from roundel._comm.compression import Compressor, NoneCompressor
+from roundel._comm.ops import Max, Min, Product
+from roundel._comm.process_sets import native_of
 from roundel._errors import HorovodInternalError
-from roundel._runtime.calls import Call, Kind, run
-from roundel._runtime.compression import Compressor, NoneCompressor
-from roundel._runtime.ops import Max, Min, Product
-from roundel._runtime.process_sets import native_of
 from roundel.torch._compiling import uncompiled
 from roundel.torch._devices import by_device
 from roundel.torch._sparse import sparse_allreduce_async
@@ -27,7 +27,7 @@ _FLAGS = {Min: (0, -1), Product: (1, 0)}
 _USUAL_FLAGS = (0, 1)
 
 
-class Parcel(NamedTuple):
+class Packed(NamedTuple):
     """The gradients of parameters on one device, ready to travel."""
 
     params: Parameters
@@ -61,23 +61,23 @@ class Reducer:
             self._sparse_dims.setdefault(param, param.grad.sparse_dim() or 1)
         return param in self._sparse_dims
 
-    def pack(self, params: Parameters) -> Parcel:
+    def pack(self, params: Parameters) -> Packed:
         dense = [param for param in params if self._sparse_as_dense or param not in self._sparse_dims]
         pairs = [self._compression.compress(_dense_gradient(param)) for param in dense]
         tensors = [tensor for tensor, _ in pairs]
         full, _ = self._full_flags(len(params), tensors[0].dtype if tensors else None, params[0].device)
         values = [self._missing if param.grad is None else self._present for param in params]
         flags = full.new_tensor(values) if self._missing in values else full.clone()
-        return Parcel(params, dense, [*tensors, flags], [context for _, context in pairs])
+        return Packed(params, dense, [*tensors, flags], [context for _, context in pairs])
 
-    def unpack(self, parcel: Parcel, reduced: Sequence[torch.Tensor]) -> set[torch.Tensor]:
-        """Write the reduction of the parcel's tensors. Return the parameters that no rank has used."""
+    def unpack(self, packed: Packed, reduced: Sequence[torch.Tensor]) -> set[torch.Tensor]:
+        """Write the reduction of the packed's tensors. Return the parameters that no rank has used."""
         unused = set()
-        if any(param.grad is None for param in parcel.params):
-            flags = zip(parcel.params, reduced[len(parcel.dense)].tolist(), strict=True)
+        if any(param.grad is None for param in packed.params):
+            flags = zip(packed.params, reduced[len(packed.dense)].tolist(), strict=True)
             unused = {param for param, flag in flags if flag == self._missing}
         with torch.no_grad():
-            for param, tensor, context in zip(parcel.dense, reduced, parcel.contexts, strict=False):
+            for param, tensor, context in zip(packed.dense, reduced, packed.contexts, strict=False):
                 if param in unused:
                     continue
                 values = self._compression.decompress(tensor, context)
@@ -104,10 +104,10 @@ class Reducer:
             shapes = [(0, zlib.crc32(repr(sparse).encode()))] if sparse else []
             unused: set[torch.Tensor] = set()
             for group in by_device(params):
-                parcel = self.pack(group)
+                packed = self.pack(group)
                 marker = [torch.empty(shape, device=group[0].device) for shape in shapes]
-                run(self.call._replace(tensors=parcel.tensors + marker))
-                unused |= self.unpack(parcel, parcel.tensors)
+                run(self.call._replace(tensors=packed.tensors + marker))
+                unused |= self.unpack(packed, packed.tensors)
             for i in sparse if not self._sparse_as_dense else ():
                 if params[i] not in unused:
                     self._gather_sparse(params[i])
@@ -151,5 +151,5 @@ def _full_flags(
 def _dense_gradient(param: torch.Tensor) -> torch.Tensor:
     grad = param.grad
     if grad is None:
-        return torch.zeros_like(param, dtype=getattr(param, "grad_dtype", None))
+        return torch.zeros_like(param, dtype=param.grad_dtype)
     return grad.to_dense() if grad.is_sparse else grad

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from roundel._comm.calls import Call
+from roundel._comm.collectives import Max, allreduce_
 from roundel._errors import HorovodInternalError
-from roundel._runtime.calls import Call
-from roundel._runtime.collectives import Max, allreduce_
 
 
 def unscale(optimizer: Any) -> None:

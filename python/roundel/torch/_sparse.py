@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import torch
 
-from roundel._runtime.calls import Call, Kind, Submitted
-from roundel._runtime.ops import Adasum, Average, Max, Min, Product, Sum, choose_op
-from roundel._runtime.process_sets import ProcessSet, global_process_set, native_of
+from roundel._comm.calls import Call, Kind, Submitted
+from roundel._comm.ops import Adasum, Average, Max, Min, Product, Sum, choose_op
+from roundel._comm.process_sets import ProcessSet, global_process_set, native_of
 from roundel.torch._compiling import uncompiled
 
 _FOLDS: dict[int, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from roundel._runtime import session
-from roundel._runtime.calls import run
-from roundel._runtime.collectives._movements import broadcast_call
-from roundel._runtime.objects import allgather_object, broadcast_object
+from roundel._comm import session
+from roundel._comm.calls import run
+from roundel._comm.collectives._movements import broadcast_call
+from roundel._comm.objects import allgather_object, broadcast_object
 from roundel.common.process_sets import ProcessSet, global_process_set
 from roundel.torch._agreement import require_same
 from roundel.torch._compiling import uncompiled

@@ -3,9 +3,9 @@
 import inspect as _inspect
 
 from roundel import numpy as _numpy
-from roundel._runtime import collectives as _collectives
-from roundel._runtime.collectives import *  # noqa: F403 - mypy does not see them through roundel.numpy
-from roundel._runtime.probes import (
+from roundel._comm import collectives as _collectives
+from roundel._comm.collectives import *  # noqa: F403 - mypy does not see them through roundel.numpy
+from roundel._comm.probes import (
     ccl_built,
     ddl_built,
     gloo_built,
@@ -14,7 +14,7 @@ from roundel._runtime.probes import (
     mpi_enabled,
     mpi_threads_supported,
 )
-from roundel._runtime.session import is_homogeneous
+from roundel._comm.session import is_homogeneous
 from roundel.numpy import *  # noqa: F403
 from roundel.torch import _adapter  # noqa: F401 - it tells the core how to read tensors
 from roundel.torch._compiling import uncompiled as _uncompiled

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from roundel._runtime import session
-from roundel._runtime.calls import Call, Kind
-from roundel._runtime.compression import Compression, Compressor
-from roundel._runtime.ops import Adasum, Average, choose_op
-from roundel._runtime.process_sets import ProcessSet, global_process_set, refuse
+from roundel._comm import session
+from roundel._comm.calls import Call, Kind
+from roundel._comm.compression import Compression, Compressor
+from roundel._comm.ops import Adasum, Average, choose_op
+from roundel._comm.process_sets import ProcessSet, global_process_set, refuse
 from roundel.torch._gradients import Gradients
 from roundel.torch._optimizer import Adasumming, Distributed, checked_passes
 from roundel.torch._reducer import Reducer

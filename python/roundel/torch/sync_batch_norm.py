@@ -6,8 +6,8 @@ import torch
 from torch.autograd.function import once_differentiable
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from roundel._runtime import session
-from roundel._runtime.collectives import Sum, allgather, allreduce_
+from roundel._comm import session
+from roundel._comm.collectives import Sum, allgather, allreduce_
 from roundel.torch._compiling import uncompiled
 
 __all__ = ["SyncBatchNorm"]

@@ -1,6 +1,10 @@
 """Training on dataframes that lie in Vineyard's shared memory."""
 
-from roundel.vineyard._frame import Frame
-from roundel.vineyard._write import write
+from roundel._data.sources import register as _register
+from roundel._engines.vineyard.frame import Frame
+from roundel._engines.vineyard.reader import VineyardPart as _Part
+from roundel._engines.vineyard.write import write
 
 __all__ = ["Frame", "write"]
+
+_register(Frame, _Part)

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import roundel
-from roundel._estimator.store import LocalStore
+from roundel._fit.stores.store import LocalStore
 
 LOGS = {
     "Delta": "_delta_log/00000000000000000000.json",

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from roundel import Shard
-from roundel._data.loader import make_loader
+from roundel._data.shard import make_loader
 from support.shards import as_lists, numbered, whole
 
 pytestmark = pytest.mark.oldest

@@ -7,9 +7,9 @@ import signal
 
 import psutil
 
-from roundel._engine import local
-from roundel._engine.hosts import place_ranks
-from roundel._engine.ssh import Ssh
+from roundel._engines.local import api, engine
+from roundel._engines.local.hosts import place_ranks
+from roundel._engines.local.ssh import Ssh
 from support.hosts import Host, bridged_hosts
 from support.sshd import Sshd, running_on
 from support.watching import wait_until
@@ -25,12 +25,12 @@ class Cluster:
         os.environ["PATH"] = self.sshd.path
         hosts = place_ranks(len(numbers), ",".join(self.hosts[number].address for number in numbers))
         ssh = Ssh(self.sshd.port, self.sshd.folder / "user key")
-        run_task = local.run_task
+        crew = engine.TaskCrew
 
-        def run_task_on_hosts(task, placement, *args, **kwargs):
-            return run_task(task, dataclasses.replace(placement, hosts=hosts, ssh=ssh), *args, **kwargs)
+        def crew_on_hosts(task, placement, *args, **kwargs):
+            return crew(task, dataclasses.replace(placement, hosts=hosts, ssh=ssh), *args, **kwargs)
 
-        local.run_task = run_task_on_hosts
+        api.TaskCrew = engine.TaskCrew = crew_on_hosts
 
     def processes(self):
         """Return all but sshd's own, whose sessions outlast a cut by as long as TCP takes to notice."""

@@ -18,7 +18,7 @@ import roundel
 from faults import programs
 from faults.scenario import DRIVER_FAULTS
 from faults.trap import Trap
-from roundel._runtime import state
+from roundel._comm import state
 from support.ranks import Died, run_ranks
 from support.watching import listening_addresses
 

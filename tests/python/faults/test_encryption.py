@@ -14,7 +14,7 @@ import pytest
 import roundel
 import roundel.numpy as hvd
 from roundel import _core
-from roundel._channel import Channel, Message
+from roundel._comm.channel import Channel, Message
 from support.hosts import bridged_hosts
 from support.ranks import run_ranks
 
@@ -115,7 +115,7 @@ def test_tampering_with_a_collective_is_an_error(tmp_path, tampering):
 
 @pytest.mark.parametrize("tampering", [None, *TAMPERING])
 def test_the_drivers_channel(tampering, monkeypatch, capsys):
-    monkeypatch.setattr("roundel._channel._RECORD_SECONDS", 1)
+    monkeypatch.setattr("roundel._comm.channel._RECORD_SECONDS", 1)
     gate, relay, blob = _core.Gate(b"secret", True), Relay(), PICKLE.encode() * 200
     port, accepted = int(gate.address.rpartition(":")[2]), []
     accepting = threading.Thread(target=lambda: accepted.append(Channel(*gate.accept())))

@@ -9,7 +9,7 @@ import pytest
 
 import roundel.numpy as hvd
 from faults.programs import checked_collective
-from roundel._runtime import state
+from roundel._comm import state
 from support.ranks import run_ranks
 
 TRANSPORTS = pytest.mark.parametrize("transport", ["shm", "tcp"])

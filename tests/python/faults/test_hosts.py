@@ -9,7 +9,7 @@ import pytest
 import roundel
 import roundel.numpy as hvd
 from faults.programs import checked_collective, fit_wide_model
-from roundel._runtime import state
+from roundel._comm import state
 from support.hosts import bridged_hosts, each_sending
 from support.launching import outputs, python
 from support.ranks import run_ranks
@@ -143,7 +143,7 @@ def test_every_port_of_a_job_is_in_the_range(cluster):
 
 def test_the_port_where_ranks_meet_is_in_the_range_and_left_free(hosts):
     def work(rank, size):
-        from roundel._runtime.launchers import detect
+        from roundel._comm.launchers import detect
 
         os.environ["SLURM_PROCID"] = str(rank)
         state.set_launch(None)

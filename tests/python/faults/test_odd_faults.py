@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import roundel.numpy as hvd
-from roundel._runtime import state
-from roundel._runtime.launchers import meeting
-from roundel._runtime.process_sets import native_of
+from roundel._comm import state
+from roundel._comm.launchers import meeting
+from roundel._comm.process_sets import native_of
 from support.hosts import bridged_hosts
 from support.ranks import run_ranks
 

@@ -11,9 +11,9 @@ import pytest
 
 import roundel
 import roundel.numpy as hvd
-from roundel._engine.output import Output
-from roundel._engine.supervisor import Supervisor
-from roundel._runtime.launchers.pulse import start_pulse
+from roundel._comm.launchers.pulse import start_pulse
+from roundel._job.output import Output
+from roundel._job.supervisor import Supervisor
 from support.hosts import bridged_hosts
 from support.launching import python, roundel_run
 from support.ranks import run_ranks

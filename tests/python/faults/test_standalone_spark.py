@@ -75,7 +75,7 @@ def fit_on_cluster(rank, size, master, hosts, folder):
     from pyspark.sql import SparkSession
 
     import roundel.spark
-    from roundel._runtime import state
+    from roundel._comm import state
 
     def describe():
         state.init()

@@ -16,8 +16,8 @@ import pytest
 import roundel
 import roundel.numpy as hvd
 from roundel import _core
-from roundel._channel import Channel
-from roundel._runtime import state
+from roundel._comm import state
+from roundel._comm.channel import Channel
 from support.ranks import run_ranks
 from support.watching import announce, announced, wait_until
 

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from faults.scenario import Scenario
-from roundel._runtime import state
+from roundel._comm import state
 
 _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "interrupt": signal.SIGINT}
 

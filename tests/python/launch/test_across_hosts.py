@@ -12,7 +12,7 @@ from support.sshd import running_on
 # Prints its rank, the ranks on its host, every rank's number as gathered, and how it reaches rank 0.
 PLACE_PROGRAM = """
 import os
-from roundel._runtime import objects, state
+from roundel._comm import objects, state
 state.init()
 ranks = "".join(objects.allgather_object(str(state.rank())))
 os.write(1, f"{state.rank()} {state.local_size()} {ranks} {state.transport(0)}\\n".encode())

@@ -99,7 +99,7 @@ def test_a_rank_may_run_one_program_after_another():
 def test_the_first_failure_ends_the_job_and_gives_the_status(tmp_path, ending, status, message):
     program = f"""
         import os, sys, time
-        from roundel._runtime import collectives, state
+        from roundel._comm import collectives, state
         open(f"{{os.getpid()}}.pid", "w").close()
         state.init()
         collectives.barrier()

@@ -8,8 +8,8 @@ import pytest
 from roundel._cli import settings
 from roundel._cli.flags import make_parser
 from roundel._cli.main import horovodrun
-from roundel._engine.environment import rank_variables
-from roundel._engine.hosts import Host, place_ranks
+from roundel._engines.local.hosts import Host, place_ranks
+from roundel._job.environment import rank_variables
 
 
 def variables(line):

@@ -10,8 +10,8 @@ from unittest import mock
 import pytest
 
 from roundel import HorovodInternalError
-from roundel._engine.environment import rank_variables, with_master
-from roundel._runtime.launchers import detect, foreign, meeting, secret
+from roundel._comm.launchers import detect, foreign, meeting, secret
+from roundel._job.environment import rank_variables, with_master
 from support.launching import SUM_PROGRAM, free_port, outputs, python
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 import roundel
-from roundel._engine.environment import rank_variables
-from roundel._engine.ports import reserved_port
+from roundel._job.environment import rank_variables
+from roundel._job.ports import reserved_port
 from support import forked_workers, torch_launch
 from support.engine_contract import sum_ranks
 from support.launching import SHOW_ENVIRONMENT, SUM_PROGRAM, free_port, printed, python, roundel_run

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from roundel._engine.environment import (
+from roundel._job.environment import (
     job_settings,
     named_variables,
     remote_environment,

@@ -9,7 +9,7 @@ from support.engines import ENGINES
 from support.frameworks import FRAMEWORKS
 
 # `make test` runs each estimator and each engine once.
-QUICK = {("torch", "ray"), ("lightning", "spark"), ("keras", "local")}
+QUICK = {("torch", "ray"), ("lightning", "spark"), ("keras", "local"), ("torch", "dask")}
 
 
 def pytest_generate_tests(metafunc):
@@ -24,6 +24,8 @@ def _marks(framework, engine):
     marks = [] if (framework, engine) in QUICK else [pytest.mark.exhaustive]
     if engine == "connect":
         return [*marks, pytest.mark.spark, pytest.mark.newest]
+    if engine == "dask":
+        return [*marks, pytest.mark.newest]
     return [*marks, getattr(pytest.mark, engine)] if engine in ("spark", "ray") else marks
 
 

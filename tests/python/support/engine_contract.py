@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import roundel
-from roundel._dispatch import run_job, schema_of
-from roundel._engine import events
-from roundel._runtime import collectives, state
+from roundel._comm import collectives, state
+from roundel._job import events
+from support.jobs import run_job, schema_of
 from support.watching import announce, announced, listening_addresses, wait_for_end
 
 SKEWED = [list(range(37)), [], [37], [], list(range(38, 43))]

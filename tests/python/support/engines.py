@@ -6,6 +6,8 @@ import importlib
 import pandas as pd
 import pyarrow as pa
 
+from support.dask_cluster import frame_of
+
 SCHEMA = pa.schema({"id": pa.int64(), "x": pa.list_(pa.float64()), "y": pa.float64(), "held": pa.bool_()})
 
 
@@ -61,4 +63,15 @@ class Ray:
         return pd.DataFrame(frame.take_all())
 
 
-ENGINES = {"ray": Ray, "local": Local, "spark": Spark, "connect": Connect}
+class Dask:
+    def __init__(self, request):
+        request.getfixturevalue("dask_client")
+
+    def frame(self, partitions):
+        return frame_of(partitions)
+
+    def collect(self, frame):
+        return frame.compute()
+
+
+ENGINES = {"ray": Ray, "dask": Dask, "local": Local, "spark": Spark, "connect": Connect}

@@ -14,12 +14,13 @@ import pytest
 _TESTS = Path(__file__).parents[1]
 
 # Folders and modules, below tests/python, that need packages which only one environment has.
-OLDEST_ONLY = ["raydp_*", "vineyard_*"]
+OLDEST_ONLY = ["engines/raydp", "engines/vineyard"]
 MAIN_ONLY = [
-    "connect",  # Spark 4
-    "keras_backends",  # TensorFlow and scikit-learn
-    "estimators/test_object_store.py",  # moto and s3fs
-    "estimators/test_demo.py",  # scikit-learn
+    "engines/connect",  # Spark 4
+    "engines/dask",
+    "frameworks/keras_on_tensorflow",  # TensorFlow and scikit-learn
+    "fit/test_object_store.py",  # moto and s3fs
+    "fit/test_demo.py",  # scikit-learn
 ]
 
 

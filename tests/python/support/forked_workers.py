@@ -17,10 +17,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-TORCH = ("roundel._estimator.torch.estimator", "roundel._engine.worker", "torch._dynamo", "pandas")
-LIGHTNING = (*TORCH, "lightning", "torch.utils.tensorboard", "roundel._estimator.lightning.estimator")
-KERAS = ("roundel._estimator.keras.estimator",)
-SPARK = (*TORCH, "pyspark.worker", "pyspark.ml", "pyspark.sql.pandas.serializers", "roundel.spark._worker")
+TORCH = ("roundel._frameworks.torch.estimator", "roundel._engines.local.program", "torch._dynamo", "pandas")
+LIGHTNING = (*TORCH, "lightning", "torch.utils.tensorboard", "roundel._frameworks.lightning.estimator")
+KERAS = ("roundel._frameworks.keras.estimator",)
+SPARK = (
+    *TORCH,
+    "pyspark.worker",
+    "pyspark.ml",
+    "pyspark.sql.pandas.serializers",
+    "roundel._engines.spark.barrier_task",
+)
 RAY = (*TORCH, "ray.data", "roundel.ray")
 
 _HERE = Path(__file__).parent
@@ -35,12 +41,12 @@ def python(modules=TORCH, absent=""):
 
 def use(monkeypatch, modules=TORCH, absent=""):
     """Give this test's local jobs workers that have imported `modules`, and cannot import `absent`."""
-    from roundel._engine.processes import python_command
+    from roundel._engines.local.processes import python_command
 
     def command(_, module):
         return python_command(python(modules, absent), module)
 
-    monkeypatch.setattr("roundel._engine.local.python_command", command)
+    monkeypatch.setattr("roundel._engines.local.crew.python_command", command)
 
 
 def hide(module, folder):

@@ -15,7 +15,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 def use(monkeypatch):
     """Make this test's local jobs fork their workers from a process that has imported Keras."""
-    forked_workers.use(monkeypatch, ("roundel._estimator.keras.estimator",), absent=OTHER)
+    forked_workers.use(monkeypatch, ("roundel._frameworks.keras.estimator",), absent=OTHER)
 
 
 def environment(folder, backend=BACKEND):

@@ -15,7 +15,7 @@ ROUNDEL = [sys.executable, "-m", "roundel"]
 # program may call init() again. One write a line, as mpirun does not keep lines whole.
 SUM_PROGRAM = """
 import os, sys
-from roundel._runtime import objects, state
+from roundel._comm import objects, state
 for _ in range(2):
     state.init()
     total = sum(objects.allgather_object(int(sys.argv[1])))

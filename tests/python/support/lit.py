@@ -17,7 +17,7 @@ from support.frameworks import MOMENTUM, RATE
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # workers cannot import the tests
 
 _PRELOAD = (
-    *("roundel.lightning", "roundel.pytorch_lightning", "roundel._estimator.lightning.estimator"),
+    *("roundel.lightning", "roundel.pytorch_lightning", "roundel._frameworks.lightning.estimator"),
     *("pandas", "torch.utils.tensorboard"),
 )
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}

@@ -8,7 +8,7 @@ from unittest import mock
 
 import cloudpickle
 
-from roundel._estimator import estimator
+from roundel._fit import estimator
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # workers cannot import the tests
 
@@ -20,8 +20,8 @@ def fit_all(estimators, rows):
     """
     run_job, turn, waiting, fitted = estimator.run_job, threading.Semaphore(0), [], {}
 
-    def wait_for_the_job(function, df, **options):
-        waiting.append((function, df, options, outcomes := Future()))
+    def wait_for_the_job(function, *job, on_event):
+        waiting.append((function, job, outcomes := Future()))
         turn.release()
         return outcomes.result()
 
@@ -38,11 +38,11 @@ def fit_all(estimators, rows):
             threading.Thread(target=fit, args=(each, fitted[key]), daemon=True).start()
             turn.acquire()
     if waiting:
-        functions, (df, *_), (options, *_), futures = zip(*waiting, strict=True)
+        functions, (job, *_), futures = zip(*waiting, strict=True)
         by_rank = run_job(
             lambda shard: [_attempt(function, shard) for function in functions],
-            df,
-            **options | {"on_event": lambda *_: None},
+            *job,
+            on_event=lambda *_: None,
         )
         for future, outcomes in zip(futures, zip(*by_rank, strict=True), strict=True):
             if failures := [each for each in outcomes if isinstance(each, str)]:

@@ -43,7 +43,7 @@ def on_ranks(size, function):
     """The results of `function(rank)` in a new group."""
 
     def work():
-        from roundel._runtime import state
+        from roundel._comm import state
 
         state.init()
         return function(state.rank())

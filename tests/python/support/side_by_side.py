@@ -7,9 +7,20 @@ import pytest
 from support import loopback
 
 # The tests of these folders share a warm server, or fixtures.
-_WHOLE_FOLDERS = ("keras_api", "keras_estimator", "raydp_data", "vineyard_data")
+_WHOLE_FOLDERS = ("keras_api", "keras", "raydp", "vineyard")
 # These groups are handed out first, so that none is left to run alone at the end.
-_LONG = ("spark", "other-spark", "connect", "ray", "keras", "lightning", "faults", "manual", "vineyard")
+_LONG = (
+    "spark",
+    "other-spark",
+    "connect",
+    "ray",
+    "dask",
+    "keras",
+    "lightning",
+    "faults",
+    "manual",
+    "vineyard",
+)
 
 
 def pytest_configure(config):
@@ -22,6 +33,8 @@ def _group_of(item):
     engine = item.callspec.params.get("engine") if hasattr(item, "callspec") else None
     if "ray_clusters" in fixtures or engine == "ray":
         return "ray"
+    if "dask_cluster" in fixtures or engine == "dask":
+        return "dask"
     if "spark_connect" in fixtures or engine == "connect":
         return "connect"
     if "spark_sessions" in fixtures or engine == "spark":

@@ -13,7 +13,7 @@ STALE = dict.fromkeys((*NAMES, "NODE_RANK"), "7") | {
     "TORCHELASTIC_RUN_ID": "outer",
     "TORCHELASTIC_USE_AGENT_STORE": "True",
 }
-ALONE = "from roundel._runtime import state; state.init(); print(state.size())"
+ALONE = "from roundel._comm import state; state.init(); print(state.size())"
 
 
 def look(*shard):

@@ -16,8 +16,8 @@ import cloudpickle
 import pytest  # noqa: F401
 
 import roundel.torch  # noqa: F401
-from roundel._runtime import state
-from roundel._runtime.launch import Launch
+from roundel._comm import state
+from roundel._comm.launch import Launch
 
 
 def enter_host(pid):

@@ -101,7 +101,7 @@ class Survey:
         for block in self._text.blocks(None, as_written, _BLOCK_BYTES):
             for column in columns:
                 column.add(block[column.index], self._stated)
-        numbers = [each for each in columns if FLOAT in each.fits.get(each.decide(self._text.dialect), ())]
+        numbers = [each for each in columns if FLOAT in each.fits.get(each.decide(*self._marks), ())]
         sums, last = Counter[int](), {}
         for block in self._text.blocks(None, as_written, _BLOCK_BYTES):
             for column in numbers if len(block[0]) else ():
@@ -119,10 +119,14 @@ class Survey:
         for key, column in self.columns.items():
             column.merge([part[key] for part in parts])
 
+    @property
+    def _marks(self) -> tuple[str, str | None]:
+        return self._text.dialect.delimiter, self._text.dialect.decimal
+
     def decide(self) -> Columns:
         """A delimiter at the end of every line makes a column with no name and no values. It is left out."""
         for column in self.columns.values():
-            column.decide(self._text.dialect)
+            column.decide(*self._marks)
         names = self._text.dialect.names
         return {key: each for key, each in self.columns.items() if names[each.index] or not each.is_empty}
 

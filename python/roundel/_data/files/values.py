@@ -6,15 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import compress
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from roundel._data.files.stated import Csv
-
-if TYPE_CHECKING:
-    from roundel._data.files.dialect import Dialect
 
 NULLS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaT", "NULL", "null", "None", "\\N"]
 NULLS += [sign + nan for sign in ("", "-") for nan in ("NaN", "nan", "NAN")]
@@ -196,16 +192,14 @@ class Column:
             each: types for each in self.fits if each in fits and (types := self.fits[each] & fits[each])
         }
 
-    def decide(self, dialect: "Dialect") -> str:
+    def decide(self, delimiter: str, decimal: str | None) -> str:
         fits, doubt = self.fits.keys(), None
         self.spelling = next(iter(fits), TEXT)
         if {".", ","} <= fits and re.search("[.,]", self.example or ""):
-            self.spelling = dialect.decimal or (
-                "plain" if "plain" in fits and dialect.delimiter != ";" else TEXT
-            )
+            self.spelling = decimal or ("plain" if "plain" in fits and delimiter != ";" else TEXT)
             doubt = "and nothing shows whether that mark is for decimals or for thousands"
             doubt += ": give roundel.Csv its decimal"
-        elif fits == {","} and dialect.delimiter == "," and dialect.decimal != ",":
+        elif fits == {","} and delimiter == "," and decimal != ",":
             self.spelling, doubt = (
                 TEXT,
                 "which could be a list or have a decimal comma: give roundel.Csv its decimal",

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from roundel._engine.checks import check_count
-from roundel._engine.kinds import is_spark_frame
+from roundel._job.checks import check_count
+from roundel._job.engine import engine_name
 from roundel.ray._ml_dataset.dataset import MLDataset
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class RayMLDataset:
         """
         from roundel.ray._ml_dataset import export
 
-        if not is_spark_frame(df):
+        if engine_name(df) != "spark":
             raise TypeError(f"df must be a Spark DataFrame, not {type(df).__name__}")
         if df.isStreaming:
             raise ValueError("a streaming DataFrame has no end, so it cannot be divided into shards")

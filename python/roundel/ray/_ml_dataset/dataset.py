@@ -79,7 +79,7 @@ class MLDataset:
             label_shape,
             label_type,
         )
-        return TorchMLDataset(self, tensors)
+        return TorchMLDataset(self._num_shards, self._shard, tensors)
 
     def _shard(self, index: int, shuffle: bool, seed: int | None) -> Rows:
         if index == _ALL:

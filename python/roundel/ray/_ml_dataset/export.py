@@ -11,12 +11,12 @@ import ray
 from pyspark.sql import DataFrame
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from roundel._runtime import settings
-from roundel._runtime.settings import port_range
+from roundel._comm import settings
+from roundel._comm.settings import port_range
+from roundel._engines.spark.sending import send_rows
+from roundel._engines.spark.sessions import cluster_of
 from roundel.ray._ml_dataset.blocks import Block, ParquetBlock, StoredBlock
 from roundel.ray._ml_dataset.keeper import Keeper
-from roundel.spark._cluster import Cluster
-from roundel.spark._sending import send_rows
 
 _Node = Mapping[str, Any]
 
@@ -25,7 +25,7 @@ def to_object_store(
     df: DataFrame, num_shards: int, hints: Sequence[str] | None
 ) -> tuple[pa.Schema, list[Block]]:
     """Return the schema, and the blocks in the order of the shards whose nodes hold them."""
-    cluster = Cluster.of(df.sparkSession)
+    cluster = cluster_of(df.sparkSession)
     if not ray.is_initialized():
         raise RuntimeError("Ray has not been started; call ray.init() first, or give an fs_directory")
     nodes = _choose_nodes(hints)

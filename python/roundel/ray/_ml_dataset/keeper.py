@@ -9,7 +9,7 @@ import numpy as np
 import ray
 
 from roundel import _core
-from roundel._channel import Channel, Message
+from roundel._comm.channel import Channel, Message
 
 
 class Keeper:

@@ -7,9 +7,8 @@ import pyarrow as pa
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from roundel._data.loader import Loader, make_loader
-from roundel._data.shard import Shard
-from roundel.ray._ml_dataset.dataset import MLDataset
+from roundel._data.loader import Loader
+from roundel._data.shard import Shard, make_loader
 from roundel.ray._ml_dataset.rows import Rows
 from roundel.ray._ml_dataset.tensors import Tensors
 
@@ -19,13 +18,16 @@ _ROWS_AT_ONCE = 4096
 class TorchMLDataset:
     """A dataset whose shards give tensors. It is cheap to send to Ray's workers."""
 
-    def __init__(self, dataset: MLDataset, tensors: Tensors) -> None:
-        self._dataset = dataset
+    def __init__(
+        self, shards: int, open_shard: Callable[[int, bool, int | None], Rows], tensors: Tensors
+    ) -> None:
+        self._shards = shards
+        self._open_shard = open_shard
         self._tensors = tensors
 
     def num_shards(self) -> int:
         """Return the number of shards."""
-        return self._dataset.num_shards()
+        return self._shards
 
     def get_shard(
         self,
@@ -41,7 +43,7 @@ class TorchMLDataset:
         `shuffle` shuffles a dataset that was made without, and `seed` replaces its `shuffle_seed`.
         `batch_ms`, `num_async` and `shuffle_buffer_size` have no effect.
         """
-        return TorchShard(self._dataset._shard(shard_index, shuffle, seed), self._tensors)
+        return TorchShard(self._open_shard(shard_index, shuffle, seed), self._tensors)
 
 
 class TorchShard(IterableDataset[tuple[torch.Tensor, ...]]):

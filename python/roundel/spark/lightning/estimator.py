@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from roundel._estimator.lightning.estimator import LightningEstimator as _PlainEstimator
-from roundel._estimator.lightning.model import LightningModel as _PlainModel
-from roundel.spark import _ml
+from roundel._frameworks.lightning.estimator import LightningEstimator as _PlainEstimator
+from roundel._frameworks.lightning.model import LightningModel as _PlainModel
+from roundel.spark import _stages
 
 __all__ = ["MIN_PL_VERSION", "TorchEstimator", "TorchModel"]
 
@@ -13,7 +13,7 @@ MIN_PL_VERSION = "1.3.8"
 """Horovod's value, which programs compare with Lightning's version. Roundel itself needs Lightning 2.4."""
 
 
-class TorchModel(_ml.ModelStage, wraps=_PlainModel):
+class TorchModel(_stages.ModelStage, wraps=_PlainModel):
     """`roundel.LightningModel` as a Spark ML `Model`, with a `Param` for each of its keywords."""
 
     def get_prediction_fn(self) -> Callable[[Any, Any], Any]:
@@ -27,7 +27,7 @@ class TorchModel(_ml.ModelStage, wraps=_PlainModel):
         return plain
 
 
-class TorchEstimator(_ml.EstimatorStage[TorchModel], wraps=_PlainEstimator):
+class TorchEstimator(_stages.EstimatorStage[TorchModel], wraps=_PlainEstimator):
     """`roundel.LightningEstimator` as a Spark ML `Estimator`, with a `Param` for each of its keywords."""
 
     _model_stage = TorchModel

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from roundel._runtime.compression import Compression, Compressor
-from roundel._runtime.ops import Average
-from roundel._runtime.process_sets import ProcessSet, global_process_set
+from roundel._comm.compression import Compression, Compressor
+from roundel._comm.ops import Average
+from roundel._comm.process_sets import ProcessSet, global_process_set
 from roundel.keras import _optimizer
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from roundel._runtime import ops
+from roundel._comm import ops
 
 HALVES = (torch.float16, torch.bfloat16)
 

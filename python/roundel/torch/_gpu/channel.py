@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from roundel import _core
-from roundel._runtime import session, tags
-from roundel._runtime.process_sets import natives
-from roundel.torch._gpu.lane import Lane
+from roundel._comm import session, tags
+from roundel._comm.process_sets import natives
 from roundel.torch._gpu.nccl import Nccl
+from roundel.torch._gpu.streams import SideStream
 
 _lock = threading.RLock()
 _channels: dict[_core.ProcessSet, "Channel"] = {}
@@ -18,28 +18,28 @@ _channels: dict[_core.ProcessSet, "Channel"] = {}
 class Channel:
     def __init__(self, native: _core.ProcessSet) -> None:
         self._native = native
-        self._lanes: dict[torch.device, Lane] = {}
+        self._sides: dict[torch.device, SideStream] = {}
         self._decided = False
         self._store: Any = None  # the backend holds only its C++ half
         self._nccl: Nccl | None = None
 
-    def lane(self, device: torch.device) -> Lane:
+    def side(self, device: torch.device) -> SideStream:
         with _lock:
-            if device not in self._lanes:
-                self._lanes[device] = Lane(device)
-            return self._lanes[device]
+            if device not in self._sides:
+                self._sides[device] = SideStream(device)
+            return self._sides[device]
 
-    def nccl(self, lane: Lane) -> Nccl | None:
+    def nccl(self, side: SideStream) -> Nccl | None:
         """Return None if the members cannot use NCCL. All of them call this at once, from an offload."""
         if not self._decided:
             self._decided = True
-            if self._have_own_gpus(lane.platform.identity(lane.device)):
-                from roundel.torch._gpu.store import CoreStore  # not every torch has torch.distributed
+            if self._have_own_gpus(side.platform.identity(side.device)):
+                from roundel.torch._gpu.rendezvous import CoreStore  # not every torch has torch.distributed
 
                 native = self._native
                 self._store = CoreStore(native)
-                backend = lane.platform.connect(self._store, native.index, len(native.ranks))
-                self._nccl = Nccl(backend, lane, native.ranks, native.index)
+                backend = side.platform.connect(self._store, native.index, len(native.ranks))
+                self._nccl = Nccl(backend, side, native.ranks, native.index)
         return self._nccl
 
     def close(self, failed: bool) -> None:

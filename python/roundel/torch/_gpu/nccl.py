@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from roundel._runtime import ops
-from roundel._runtime.calls import Call, Kind
+from roundel._comm import ops
+from roundel._comm.calls import Call, Kind
 from roundel.torch._gpu.arithmetic import HALVES, fold, scale_into
-from roundel.torch._gpu.lane import Lane
+from roundel.torch._gpu.streams import SideStream
 
 Tensors = Sequence[torch.Tensor]
 
@@ -32,13 +32,13 @@ def can_run(call: Call) -> bool:
 
 
 class Nccl:
-    """Tensors are contiguous and on the lane's device, and the lane's stream is current.
+    """Tensors are contiguous and on the side stream's device, and that stream is current.
 
     On NCCL, `wait` orders that stream after the collective, and does not block the thread.
     """
 
-    def __init__(self, backend: Any, lane: Lane, ranks: list[int], index: int) -> None:
-        self.lane = lane
+    def __init__(self, backend: Any, side: SideStream, ranks: list[int], index: int) -> None:
+        self.side = side
         self._backend = backend
         self._ranks = ranks
         self._index = index
@@ -72,7 +72,7 @@ class Nccl:
     def close(self, failed: bool) -> None:
         """With a peer gone, kernels may never end, so they are aborted. Older torch has other names."""
         if not failed:
-            self.lane.stream.synchronize()
+            self.side.stream.synchronize()
         for name in ("abort", "_abort", "_shutdown") if failed else ("shutdown", "_shutdown"):
             if end := getattr(self._backend, name, None):
                 end()

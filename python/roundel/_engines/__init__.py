@@ -1,0 +1,1 @@
+"""Starting workers, supplying their rows and predicting in place, with a package for each engine."""

@@ -1,0 +1,1 @@
+"""Dask, whose workers each start ranks beside their partitions."""

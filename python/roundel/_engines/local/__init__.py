@@ -1,0 +1,1 @@
+"""Fresh processes, on this machine or over ssh."""

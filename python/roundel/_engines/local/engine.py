@@ -1,0 +1,64 @@
+"""The engine for frames that this process has or can read."""
+
+import dataclasses
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from roundel._data import sources
+from roundel._engines.local.crew import TaskCrew
+from roundel._engines.local.hosts import place_ranks
+from roundel._engines.local.processes import Placement
+from roundel._job import checks
+from roundel._job.cores import usable_cores
+from roundel._job.engine import Crew, Engine, Source, Workers
+from roundel._job.prediction import Predict, extended
+from roundel._job.task import Task
+
+
+class LocalEngine(Engine):
+    def open(self, df: Any, backend: Any = None) -> Source:
+        return dataclasses.replace(super().open(df, backend), rows=sources.rereadable(df))
+
+    def schema(self, source: Source) -> pa.Schema:
+        return sources.schema_of(source.rows)
+
+    def start(self, task: Task, source: Source, workers: Workers) -> Crew:
+        assert task.shard is not None
+        gpus = (lambda: 0) if workers.use_gpu is False else workers.count_gpus
+        size = checks.count_or("num_proc", workers.count, lambda: gpus() or usable_cores())
+        parts = sources.split(source.rows, size, task.shard.columns, task.shard.memory_limit)
+        return TaskCrew(task, Placement(place_ranks(size)), parts=parts)
+
+    def transform(self, source: Source, predict: Predict) -> Any:
+        df, fields = source.df, predict.fields
+        if isinstance(df, pa.RecordBatchReader):
+            batches = (extended(batch, fields, predict(batch)) for batch in df)
+            return pa.RecordBatchReader.from_batches(
+                pa.schema([*df.schema, *fields], df.schema.metadata), batches
+            )
+        # Only the features go through Arrow: the index and the other columns may hold anything.
+        if sources.is_a(df, "pandas", "DataFrame"):
+            return extended(df, fields, predict(sources.to_table(df, predict.columns)))
+        if sources.is_a(df, "polars", "DataFrame"):
+            return _extended_polars(df, predict)
+        if sources.is_a(df, "polars", "LazyFrame"):
+            return _extended_polars(df.collect(), predict).lazy()
+        data = df if isinstance(df, pa.Table | pa.RecordBatch) else sources.to_table(source.rows)
+        return extended(data, fields, predict(data))
+
+    def keep(self, source: Source, columns: list[str]) -> Source:
+        """A stream gives its rows only once, so they are put aside, on disk if they are many."""
+        if not isinstance(source.rows, pa.RecordBatchReader | Iterator):
+            return source
+        return dataclasses.replace(source, rows=sources.split(source.rows, 1, columns)[0])
+
+
+def _extended_polars(df: Any, predict: Predict) -> Any:
+    columns = predict(sources.to_table(df, predict.columns))
+    return df.with_columns(map(sys.modules["polars"].Series, predict.fields.names, columns))
+
+
+ENGINE = LocalEngine()

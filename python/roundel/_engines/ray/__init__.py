@@ -1,0 +1,1 @@
+"""Ray, where the ranks are actors."""

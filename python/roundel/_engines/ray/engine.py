@@ -1,0 +1,98 @@
+"""The engine for Ray Datasets."""
+
+import dataclasses
+import functools
+import sys
+import uuid
+from typing import Any
+
+import pyarrow as pa
+import ray
+from ray.data import Dataset
+from ray.data.dataset import MaterializedDataset
+
+from roundel._engines.ray import datasets, placement
+from roundel._engines.ray.blocks import BlockPart, Slice, read_block
+from roundel._engines.ray.crew import RayCrew
+from roundel._engines.ray.options import RayBackend
+from roundel._engines.ray.pickling import RayPickled
+from roundel._engines.ray.team import Team
+from roundel._job.assignment import assign
+from roundel._job.engine import Crew, Engine, Source, Workers
+from roundel._job.prediction import Predict, extended, load_once
+from roundel._job.reused_process import project_path
+from roundel._job.task import Task
+
+
+class RayEngine(Engine):
+    pickled = RayPickled
+
+    def open(self, df: Dataset, backend: Any = None) -> Source:
+        if not isinstance(backend, RayBackend | None):
+            raise TypeError(
+                f"the backend for a Ray Dataset must be a RayBackend, not {type(backend).__name__}"
+            )
+        return Source(self, df, df, backend)
+
+    def schema(self, source: Source) -> pa.Schema | None:
+        return datasets.schema_of_dataset(source.df, source.options or RayBackend()) or None
+
+    def start(self, task: Task, source: Source, workers: Workers) -> Crew:
+        """The Dataset is computed before the workers are placed, so neither waits for the other's CPUs."""
+        assert task.shard is not None
+        options = with_gpus(source.options or RayBackend(workers.count), workers.use_gpu)
+        resources, use_current = options._resources(), options.use_current_placement_group
+        size = int(options.num_proc or placement.capacity(resources, use_current) or 1)
+        ds = datasets.projected(source.df, task.shard.columns)
+        if not isinstance(ds, MaterializedDataset) and not (use_current and placement.current_group()):
+            # A job that cannot be placed should say so before the work of computing its rows.
+            placement.await_free(placement.Demand(resources, size), options._placement_timeout())
+        blocks = datasets.blocks_of(ds, options)
+        sizes = [block.rows for block in blocks]
+        if not any(sizes):
+            raise ValueError("the data has zero rows")
+        is_local = not workers.repeatable if options.locality is None else options.locality
+        homes = datasets.homes_of(blocks) if is_local else None
+        strategy = "SPREAD" if len({*(homes or ())} - {None}) > 1 else "PACK"
+        team = Team(placement.Demand(resources, size, strategy=strategy), options)
+        parts = [
+            BlockPart([Slice(i, blocks[i].ref, start, stop) for i, start, stop in own], task.shard.columns)
+            for own in assign(sizes, homes, team.nodes, task.shard.balance)
+        ]
+        return RayCrew(team, task, parts)
+
+    def transform(self, source: Source, predict: Predict) -> Dataset:
+        """It runs as tasks. A pool of actors would hold CPUs that earlier steps, or a later fit, may need."""
+        ds: Dataset = source.df
+        if isinstance(ds, MaterializedDataset) and ds.count() == 0:  # Ray calls nothing for an empty block
+            known = ds.schema()
+            types = (each if isinstance(each, pa.DataType) else pa.null() for each in known.types)
+            fields = [*zip(known.names, types, strict=True), *predict.fields]
+            return ray.data.from_arrow(pa.Table.from_batches([], pa.schema(fields)))
+        key, fetch = uuid.uuid4(), functools.partial(_fetch, ray.put(RayPickled(predict)), project_path())
+
+        def roundel_predict(block: Any) -> Any:  # the name shows in Ray's progress bars
+            loaded = load_once(key, fetch)
+            return extended(block, loaded.fields, loaded(read_block(block, loaded.columns)))
+
+        # With no format a block comes as it is, so only its features are converted.
+        return ds.map_batches(roundel_predict, batch_size=None, batch_format=None, zero_copy_batch=True)
+
+
+def with_gpus(options: RayBackend, use_gpu: bool | None) -> RayBackend:
+    """Fill in what `options` leaves to the estimator."""
+    if options.use_gpu is not None or use_gpu is False:
+        return options
+    on_gpus, use_current = dataclasses.replace(options, use_gpu=True), options.use_current_placement_group
+    if use_gpu:  # as in Horovod, it falls back to the CPU where there is no GPU at all
+        return on_gpus if placement.has_gpu(use_current) else options
+    is_enough = placement.capacity(on_gpus._resources(), use_current) >= (options.num_proc or 1)
+    return on_gpus if is_enough else options
+
+
+def _fetch(ref: Any, path: list[str]) -> Any:
+    sys.path += [entry for entry in path if entry not in sys.path]
+    return ray.get(ref).open()
+
+
+ENGINE = RayEngine()

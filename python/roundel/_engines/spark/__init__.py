@@ -1,0 +1,1 @@
+"""Spark, where the ranks are the tasks of a barrier stage."""

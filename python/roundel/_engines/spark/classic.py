@@ -1,0 +1,114 @@
+"""A classic session, whose JVM can be asked about slots, plans and the state of jobs."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pyspark.sql import DataFrame, SparkSession
+
+from roundel._engines.spark.cluster import Cluster
+
+# Plans made of these read their input row by row, with no exchange and no job of their own.
+_PLAIN_NODES = frozenset(
+    {"Project", "Filter", "Range", "LocalRelation", "LogicalRDD", "LogicalRelation", "InMemoryRelation"}
+)
+
+_choosing_python = threading.Lock()
+
+
+class ClassicCluster(Cluster):
+    reaches_driver = True
+
+    def __init__(self, session: SparkSession) -> None:
+        self._context = session.sparkContext
+        if self._context._jsc is None:
+            raise RuntimeError("this DataFrame's SparkSession has been stopped")
+        self._jvm_context: Any = self._context._jsc.sc()
+        super().__init__(session, str(self._context.master), self._context.startTime / 1000)
+
+    def is_one_host(self) -> bool:
+        if self._master.startswith("local"):
+            return True
+        return len(set(self._hosts())) == 1 and not self._allocates_dynamically()
+
+    def feeds_barrier_stage(self, df: DataFrame, size: int) -> bool:
+        # The right number of partitions is not enough. Spark refuses a coalesce or a union anywhere in the
+        # stage, adaptive execution may change the number, and rows from a shuffle come in no fixed order.
+        execution: Any = df._jdf.queryExecution()
+        node = execution.optimizedPlan()
+        while node.nodeName() in _PLAIN_NODES and not node.children().isEmpty():
+            node = node.children().head()
+        if node.nodeName() not in _PLAIN_NODES or execution.executedPlan().nodeName() == "AdaptiveSparkPlan":
+            return False
+        rdd = execution.toRdd()
+        while rdd.getNumPartitions() == size and not rdd.isBarrier():
+            parents = rdd.dependencies()
+            if parents.isEmpty():
+                return True
+            if parents.size() > 1 or parents.head().getClass().getSimpleName() != "OneToOneDependency":
+                return False
+            rdd = parents.head().rdd()
+        return False
+
+    def estimate_bytes(self, df: DataFrame) -> int | None:
+        plan: Any = df._jdf.queryExecution().optimizedPlan()
+        # No task reads these rows: Spark computes their columns on the driver, as if in one partition.
+        if plan.nodeName() == "LocalRelation":
+            return None
+        return int(str(plan.stats().sizeInBytes()))
+
+    @contextlib.contextmanager
+    def workers_running(self, python: str | os.PathLike[str] | None) -> Iterator[None]:
+        with _choosing_python:
+            usual = self._context.pythonExec
+            self._context.pythonExec = os.fspath(python or usual)
+            try:
+                yield
+            finally:
+                self._context.pythonExec = usual
+
+    def start_tagged(self, tag: str, action: Callable[[], None]) -> threading.Thread:
+        properties = self._jvm_context.getLocalProperties().clone()  # the job group and the pool
+
+        def run() -> None:
+            self._jvm_context.setLocalProperties(properties)
+            self._context.addJobTag(tag)
+            action()
+
+        thread = threading.Thread(target=run, name="roundel-spark", daemon=True)
+        thread.start()
+        return thread
+
+    def cancel(self, tag: str) -> None:
+        if self._context._jsc is not None:
+            self._context.cancelJobsWithTag(tag)
+
+    def is_waiting_for_slots(self, tag: str) -> bool:
+        tracker = self._context.statusTracker()
+        jobs = map(tracker.getJobInfo, self._jvm_context.statusTracker().getJobIdsForTag(tag))
+        stages = [stage for job in jobs if job and job.status == "RUNNING" for stage in job.stageIds]
+        return bool(stages) and not any(
+            info and info.numActiveTasks for info in map(tracker.getStageInfo, stages)
+        )
+
+    def _setting(self, name: str, default: str) -> str:
+        return str(self._jvm_context.conf().get(name, default))
+
+    def _executor_memory(self) -> str:
+        return f"{self._jvm_context.executorMemory()}m"
+
+    def _parallelism(self) -> int:
+        return self._context.defaultParallelism
+
+    def _slots(self) -> int:
+        profile = self._jvm_context.resourceProfileManager().defaultResourceProfile()
+        return int(self._jvm_context.maxNumConcurrentTasks(profile))
+
+    def _hosts(self) -> list[str]:
+        """The driver's host and each executor's."""
+        return [info.host() for info in self._jvm_context.statusTracker().getExecutorInfos()]
+
+    def _executors_are_due(self) -> bool:
+        return len(self._hosts()) - 1 < self._executors_asked_for()

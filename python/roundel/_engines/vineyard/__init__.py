@@ -1,0 +1,1 @@
+"""Vineyard, whose chunks the ranks map from shared memory."""

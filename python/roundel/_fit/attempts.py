@@ -1,0 +1,114 @@
+"""Going on from a checkpoint: an earlier fit's, or this fit's own after it has lost a worker."""
+
+import dataclasses
+import sys
+import time
+import warnings
+from collections.abc import Callable
+
+from tqdm.auto import tqdm
+
+from roundel._errors import WorkerError
+from roundel._fit.fit import Framework, Outcome
+from roundel._fit.plan import Plan
+from roundel._fit.receiver import Receiver
+from roundel._fit.state import FitState, OtherFit
+
+Attempt = Callable[[Plan, Receiver], list[Outcome]]
+Ended = tuple[list[Outcome], float]  # of the attempt that succeeded, and the seconds that went before it
+
+
+def run(attempt: Attempt, plan: Plan, framework: Framework) -> Ended:
+    """Fit afresh, from the run's checkpoint, or from its weights alone."""
+    if plan.file is None:
+        return _with_restarts(attempt, plan, framework)
+    with plan.file.claimed():
+        if (checkpoint := plan.file.read()) is None:
+            return _with_restarts(attempt, plan, framework)
+        try:
+            saved = framework.load(checkpoint)[0]
+        except Exception as error:  # a damaged file can fail in any way inside the framework's loader
+            raise ValueError(plan.cannot_resume(error)) from error
+        # An interrupted warm start is resumed like any other fit, if its checkpoint has an identity.
+        if not plan.warm_start or (saved.identity and not saved.finished):
+            try:
+                return _with_restarts(attempt, _resuming(plan, saved, checkpoint), framework)
+            except OtherFit as difference:
+                if not plan.warm_start:
+                    raise ValueError(
+                        f"cannot resume run_id {plan.file.run_id!r}, whose checkpoint is of another fit: "
+                        f"{difference}. Choose another run_id to start afresh, or give warm_start=True to "
+                        "start a new run there from its weights"
+                    ) from None
+        _say(plan, f"starting a new run from the checkpoint's weights, after {saved.epochs} epoch(s)")
+        start = dataclasses.replace(plan.start, encodings=saved.encodings)  # the weights know those codes
+        return _with_restarts(
+            attempt, dataclasses.replace(plan, start=start, weights_from=checkpoint), framework
+        )
+
+
+def _resuming(plan: Plan, saved: FitState, checkpoint: bytes) -> Plan:
+    """Return the plan that goes on from an earlier call's checkpoint."""
+    start = saved.taken_over_by(plan.start)
+    if plan.seed_was_given and plan.start.seed != saved.seed:
+        start = dataclasses.replace(start, seed=plan.start.seed, epoch_step=0)
+    other_split = saved.format == 1 and isinstance(plan.validation, float)
+    if other_split:
+        start = dataclasses.replace(start, epoch_step=0, place=start.place._replace(order="of another split"))
+    plan = dataclasses.replace(
+        plan,
+        start=start,
+        resume_from=checkpoint,
+        is_restart=not saved.finished,
+        keeps_best=not other_split,
+    )
+    saved.check_identity(plan.identity)
+    if not plan.open_ended and plan.epochs < len(start.history) + bool(saved.epoch_step):
+        raise OtherFit(
+            f"it was interrupted after {len(start.history)} epoch(s) and {saved.epoch_step} step(s), "
+            f"which is past the total of epochs={plan.epochs}"
+        )
+    if other_split:
+        warnings.warn(
+            "the run's checkpoint has format 1, whose validation split cannot be kept. Other rows are held "
+            "out from here on, some of which have been trained on, and the best figure starts afresh",
+            stacklevel=4,
+        )
+    _say(plan, f"resuming from the run's checkpoint, after {saved.epochs} epoch(s)")
+    return plan
+
+
+def _with_restarts(attempt: Attempt, plan: Plan, framework: Framework) -> Ended:
+    began, lost, restarts = time.monotonic(), 0.0, 0
+    own_checkpoint = False
+    with Receiver(plan) as receiver:
+        while True:
+            try:
+                outcomes = attempt(plan, receiver)
+                break
+            except WorkerError as error:
+                if not error._was_lost or restarts == plan.max_restarts:
+                    raise
+                cause = str(error).splitlines()[0].rstrip(":")
+                if (checkpoint := receiver.latest()) is not None:
+                    reached = framework.load(checkpoint)[0]
+                    if own_checkpoint := reached.id == plan.start.id:
+                        plan = plan.restarting(reached, checkpoint)
+                        receiver.catch_up(reached.history, plan.train_steps or reached.place.pass_steps)
+            restarts += 1
+            place = f"{len(plan.start.history)} epoch(s) and {plan.start.epoch_step} step(s)"
+            line = f"roundel: {cause}. Restart {restarts} of {plan.max_restarts}, after {place}"
+            tqdm.write(line, sys.stderr)
+            receiver.begin_attempt()
+            lost = time.monotonic() - began
+        if difference := outcomes[0].other_fit:
+            if own_checkpoint:
+                raise ValueError(f"cannot restart the fit, which has changed since it began: {difference}")
+            raise OtherFit(difference)
+        receiver.finish(outcomes[0])
+    return outcomes, lost
+
+
+def _say(plan: Plan, text: str) -> None:
+    if plan.show_progress:
+        print(f"roundel: {text}", file=sys.stderr)

@@ -1,0 +1,126 @@
+"""Epochs of any length, cut from an endless series of passes over the rows."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from roundel._comm.objects import allgather_object, broadcast_object
+from roundel._comm.state import rank, size
+from roundel._data.loader import Loader, shuffle_window
+
+Batches = Iterator[dict[str, Any]]
+
+
+class Batch(NamedTuple):
+    """One rank's share of a step."""
+
+    data: dict[str, Any]
+    rows: int
+    weight: float
+
+
+def weight_of(rows: int, total: int) -> float:
+    """Return the weight of a rank's gradients in the mean over ranks, by which every row counts once."""
+    return rows * size() / max(total, 1)
+
+
+class Place(NamedTuple):
+    """A place in the series."""
+
+    passes: int = 0  # those finished
+    step: int = 0  # in the current pass
+    pass_steps: int = 0  # the steps in a pass, without which `step` says nothing
+    windows: int = 0  # the sum of the ranks' shuffle windows: with others, a step has other rows
+    order: str | None = None  # a hash of which row lies where, if it was taken: the same goes for it
+
+
+class Passes:
+    """Each pass takes every row once, whether or not an epoch ends in the middle of it.
+
+    The first epoch goes on after its `epoch_step`, if the rows still fall into the same steps. An epoch of
+    one pass begins with a pass, unless this `is_restart` of a fit whose epochs did not. Collective.
+    """
+
+    def __init__(
+        self,
+        loader: Loader,
+        steps_per_epoch: int | None,
+        start: Place,
+        epoch_step: int = 0,
+        is_restart: bool = False,
+        order: str | None = None,
+    ) -> None:
+        self.loader = loader
+        self.steps = steps_per_epoch or len(loader)
+        mine, total = loader.rows_by_step()
+        self.rows_by_step: list[int] = mine.tolist()
+        self.rows_taken = 0  # by all ranks
+        self.seconds = 0.0  # spent on making batches
+        self._totals: list[int] = total.tolist()
+        self._passes, self._step = start.passes, start.step
+        self._windows: int = sum(allgather_object(shuffle_window(loader)))
+        self._order = order
+        same_rows = start.windows == self._windows and start.order in (None, order)
+        same_steps = same_rows and start.pass_steps == len(loader)
+        goes_on = same_steps and (is_restart or steps_per_epoch or start.step == epoch_step)
+        self.steps_done = epoch_step if goes_on and epoch_step < self.steps else 0  # of the next epoch
+        if start.step and not goes_on:
+            self._passes, self._step = start.passes + 1, 0
+        self._deliver: Callable[[Batches], Batches] = iter
+        self._batches: Batches | None = None
+
+    def deliver_with(self, deliver: Callable[[Batches], Batches]) -> None:
+        """Put the batches through `deliver`, which may read ahead."""
+        self._deliver, self._batches = deliver, None
+
+    def peek(self) -> dict[str, Any]:
+        """Return the first batch of the current pass."""
+        self._batches = None
+        return next(self._open(0))
+
+    def stand_in(self) -> dict[str, Any] | None:
+        """Return a batch with rows if any rank has a step without. Collective."""
+        fewest = allgather_object(min(self.rows_by_step))
+        if min(fewest) > 0:
+            return None
+        giver = fewest.index(max(fewest))
+        return broadcast_object(self.peek() if rank() == giver else None, giver)
+
+    def place(self) -> Place:
+        return Place(self._passes, self._step, len(self.loader), self._windows, self._order)
+
+    def rewind(self) -> None:
+        """Start the next epoch at the first row."""
+        self._step, self._batches = 0, None
+
+    def skip_rest_of_pass(self) -> None:
+        """Start the next epoch with a new pass, unless it goes on from a checkpoint within it."""
+        if self._step and not self.steps_done:
+            self._passes, self._step, self._batches = self._passes + 1, 0, None
+
+    def trial(self) -> "Passes":
+        """Return passes over the same rows, for a trial run that leaves these where they are."""
+        self._batches = None
+        other = copy.copy(self)
+        other._step = other.steps_done = 0
+        return other
+
+    def epoch(self) -> Iterator[Batch]:
+        """Yield each batch of the next epoch."""
+        done, self.steps_done = self.steps_done, 0
+        for _ in range(done, self.steps):
+            began = time.perf_counter()
+            if self._batches is None:
+                self._batches = self._deliver(self._open(self._step))
+            batch, rows, total = next(self._batches), self.rows_by_step[self._step], self._totals[self._step]
+            self._step += 1
+            if self._step == len(self._totals):
+                self._passes, self._step, self._batches = self._passes + 1, 0, None
+            self.rows_taken += total
+            self.seconds += time.perf_counter() - began
+            yield Batch(batch, rows, weight_of(rows, total))
+
+    def _open(self, step: int) -> Batches:
+        self.loader.load_state_dict(self.loader.state_dict() | {"epoch": self._passes, "step": step})
+        return iter(self.loader)

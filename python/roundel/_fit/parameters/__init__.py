@@ -1,0 +1,1 @@
+"""The parameters of estimators and models: declaring, checking and saving them."""

@@ -1,0 +1,1 @@
+"""Stores, and the files that a fit reads and writes there."""

@@ -1,0 +1,1 @@
+"""Gradients, updates and saved formats, with a package for each framework."""

@@ -1,0 +1,100 @@
+"""Keras as a fit's framework."""
+
+import dataclasses
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from roundel._comm.objects import allgather_object
+from roundel._comm.session import rank
+from roundel._fit.devices import choose_gpu
+from roundel._fit.fit import Fit, Saved
+from roundel._fit.scratch import Scratch, scratch_folder
+from roundel._fit.state import FitState
+from roundel._frameworks.keras import callbacks, checkpoint, optimizers, randomness, saving
+from roundel._frameworks.keras.backend_choice import Choice
+from roundel._frameworks.keras.backends import backend
+from roundel._frameworks.keras.learner import Learner
+from roundel._frameworks.keras.loop import KerasLoop
+from roundel._frameworks.keras.saving import Frozen
+from roundel._job.failure import InputError
+from roundel.keras import broadcast_variables
+
+_RESULT = ("model", "custom_objects")
+
+
+@dataclasses.dataclass
+class KerasFramework:
+    """A worker gets only the files, and opens them once it has its device and its seed."""
+
+    choice: Choice
+    frozen: Frozen
+    batch_norms: Mapping[str, bool]  # by name, whether one row may give the layer enough values
+
+    def count_gpus(self) -> int:
+        return backend.gpus()
+
+    def load(self, packed: bytes, /) -> tuple[FitState, Saved]:
+        return checkpoint.decode(packed)
+
+    def run(self, fit: Fit) -> bytes | None:
+        fit.check_batch_norms(self.batch_norms)
+        plan = fit.plan
+        gpu = choose_gpu(plan.use_gpu, 0 if plan.use_gpu is False else backend.gpus())
+        with (
+            backend.on(gpu),
+            self.choice.applied(),
+            randomness.seeded(plan.start.seed),
+            scratch_folder() as folder,
+        ):
+            learner = Learner(self.frozen.open(), plan)
+            given = len(learner.model.weights)
+            try:
+                learner.build(_feature_shapes(fit))
+                if len(learner.model.weights) != given:  # so the driver could not try whether they come back
+                    saving.Freezer({name: learner.values[name] for name in _RESULT}, compiled=False)
+            except ValueError as error:
+                raise InputError(str(error)) from error
+            if len(learner.model.weights) != given:
+                broadcast_variables(learner.model.weights, 0)
+            fit.identify(**learner.describe(), scheduler=callbacks.describe(learner.values["callbacks"]))
+            if fit.own_seed != plan.start.seed:
+                randomness.diverge(learner.model, fit.own_seed)
+            jit_compile = learner.model.jit_compile
+            KerasLoop(fit, learner, Scratch(folder, fit), gpu).run()
+            learner.model.jit_compile = jit_compile
+            if rank() != 0:
+                return None
+            optimizers.rescale(learner.model.optimizer, learner.lr_scale, 1)
+            values = {name: learner.values[name] for name in _RESULT}
+            return pickle.dumps((saving.freeze(values), learner.shapes))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.choice.reduction(KerasFramework, self.choice, self.frozen, self.batch_norms)
+
+
+def open_result(result: bytes) -> tuple[Any, list[list[int]]]:
+    """Return the model that rank 0 ended with, and the shapes of its features."""
+    files, shapes = pickle.loads(result)
+    return saving.thaw(files)["model"], shapes
+
+
+def batch_norms_in(model: Any) -> dict[str, bool]:
+    return {
+        layer.name: not layer.built or (layer.input_spec.ndim or 0) > 2
+        for layer in model._flatten_layers()
+        if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+    }
+
+
+def _feature_shapes(fit: Fit) -> list[list[int]]:
+    """Where neither the model nor `input_shapes` says, a column's own shape is taken. Collective."""
+    features = fit.plan.features
+    if all(spec.shape is not None for spec in features):
+        return [list(spec.shape or ()) for spec in features]
+    batch = fit.training.peek()
+    own = [[-1, *(spec.shape or np.shape(batch[spec.key]))[1:]] for spec in features]
+    return max(allgather_object((len(batch[features[0].key]), own)))[1]

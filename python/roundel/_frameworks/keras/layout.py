@@ -1,0 +1,165 @@
+"""Which column is which of a model's inputs and outputs, and in what shape."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from numpy.typing import NDArray
+
+from roundel._fit.parameters import checks
+from roundel._fit.tensors import TensorSpec, feature_specs
+from roundel._frameworks.keras.text import TEXT
+
+Shape = tuple[int | None, ...]  # of one row
+
+
+@dataclasses.dataclass(frozen=True)
+class _Slot:
+    shape: Shape | None = None
+    dtype: str = "float32"
+    is_fixed: bool = False  # A subclassed model knows only the shape that it was first called with.
+
+
+class Inputs:
+    """A model's inputs. A subclassed model that has never been called declares none."""
+
+    def __init__(self, model: Any, columns: Sequence[str], parameter: str) -> None:
+        declared = _declared_inputs(model)
+        if declared is None:
+            declared = _Slot() if len(columns) == 1 else [_Slot() for _ in columns]
+        self._columns = list(columns)
+        self._structure = declared
+        self._slots: list[_Slot] = by_column(declared, columns, parameter, "input")
+
+    def specs(self, input_shapes: Any, input_dtypes: Any) -> list[TensorSpec]:
+        """Return the features, given these two parameters. A shape that only the rows can tell is None."""
+        columns, slots = self._columns, self._slots
+        given = [slot.dtype for slot in slots] if input_dtypes is None else input_dtypes
+        dtypes = checks.one_each("input_dtypes", given, columns)
+        texts = [dtype is str or (isinstance(dtype, str) and dtype == TEXT) for dtype in dtypes]
+        if any(texts) and keras.backend.backend() != "tensorflow":
+            raise ValueError(
+                f"the feature {columns[texts.index(True)]!r} is a string, which Keras models take only on "
+                "the tensorflow backend; turn it into numbers first"
+            )
+        known: list[Any] = [
+            [-1, *slot.shape] if slot.shape is not None and all(slot.shape) else None for slot in slots
+        ]
+        shapes = known if input_shapes is None else checks.one_each("input_shapes", input_shapes, columns)
+        numeric = ["float32" if is_text else dtype for dtype, is_text in zip(dtypes, texts, strict=True)]
+        specs = feature_specs(columns, [[-1] if shape is None else shape for shape in shapes], numeric)
+        for i, spec in enumerate(specs):
+            if shapes[i] is None:
+                specs[i] = dataclasses.replace(spec, shape=None)
+            elif (
+                slots[i].is_fixed
+                and (wanted := known[i])
+                and math.prod(wanted) != math.prod(spec.shape or ())
+            ):
+                raise ValueError(f"{spec.key} is {shapes[i]}, but the model's input has shape {wanted}")
+            if texts[i]:
+                specs[i] = dataclasses.replace(specs[i], dtype=TEXT, shape=specs[i].shape or (-1,))
+        return specs
+
+    def pack(self, columns: Sequence[Any]) -> Any:
+        """Return the model's argument, given a batch of each feature."""
+        return like(self._structure, self._columns, list(map(_shaped, columns, self._slots)))
+
+
+def in_order_of_inputs(model: Any, columns: Sequence[str], *parameters: Any) -> list[Any]:
+    """Return the columns, and the lists that go with them, with each column at the input of its name."""
+    places = _places(_input_names(model), columns)
+    is_paired = [isinstance(each, list | tuple) and len(each) == len(columns) for each in parameters]
+    pairs = zip((columns, *parameters), (True, *is_paired), strict=True)
+    return [[each[i] for i in places] if is_list else each for each, is_list in pairs]
+
+
+def check_outputs(model: Any, columns: Sequence[str], parameter: str) -> None:
+    """Refuse labels that are crossed with the outputs of their names. Lists of losses would be ambiguous."""
+    is_listed = isinstance(model, keras.Function) and isinstance(model.output, list | tuple)
+    names = list(model.output_names) if is_listed else []
+    if _places(names, columns) != list(range(len(columns))):
+        raise ValueError(
+            f"{parameter} is {list(columns)}, but the model's outputs are {names}; list them in that order"
+        )
+
+
+def _input_names(model: Any) -> list[str]:
+    is_listed = isinstance(model, keras.Function) and isinstance(model.input, list | tuple)
+    return [tensor.name for tensor in keras.tree.flatten(model.input)] if is_listed else []
+
+
+def _places(names: Sequence[str], columns: Sequence[str]) -> list[int]:
+    """Return the position of the column for each name. Columns without a match keep their order."""
+    if len(names) != len(columns) or len(set(columns)) < len(columns) or len(set(names)) < len(names):
+        return list(range(len(columns)))
+    others = (i for i, column in enumerate(columns) if column not in names)
+    return [columns.index(name) if name in columns else next(others) for name in names]
+
+
+def _shaped(values: Any, slot: _Slot) -> NDArray[Any]:
+    array: NDArray[Any] = values if isinstance(values, np.ndarray) else np.array(values, object)
+    if slot.shape is None:
+        return array[:, None] if array.ndim == 1 else array  # as Keras's layers expect of a number
+    if array.shape[1:] == slot.shape or slot.shape.count(None) > 1:
+        return array
+    if not slot.is_fixed and math.prod(array.shape[1:]) != math.prod(size or 0 for size in slot.shape):
+        return array
+    return array.reshape(len(array), *(size or -1 for size in slot.shape))
+
+
+def _declared_inputs(model: Any) -> Any:
+    try:
+        tensors = model.inputs if isinstance(model, keras.Sequential) else model.input
+    except (AttributeError, ValueError):
+        tensors = None
+    if isinstance(model, keras.Sequential | keras.Function) and tensors is not None:
+        if isinstance(tensors, list | tuple) and len(tensors) == 1:
+            tensors = tensors[0]
+        return keras.tree.map_structure(
+            lambda t: _Slot(tuple(t.shape[1:]), _dtype_for(t.dtype), True), tensors
+        )
+    shapes = (model.get_build_config() or {}).get("input_shape")
+    if shapes is None:
+        return None
+    return keras.tree.map_shape_structure(lambda shape: _Slot(tuple(shape[1:]), _dtype_for(None)), shapes)
+
+
+def _dtype_for(declared: str | None) -> str:
+    dtype = str(declared or keras.config.floatx())
+    return "float32" if "float" in dtype and dtype != "float64" else dtype  # Keras casts these itself
+
+
+def by_column(structure: Any, columns: Sequence[str], parameter: str, role: str) -> list[Any]:
+    """Return the part of a model's inputs or outputs for each column: a dict's by name, else in order."""
+    parts: list[Any] = keras.tree.flatten(structure)
+    if len(parts) != len(columns):
+        raise ValueError(f"the model has {len(parts)} {role}(s), but {parameter} is {list(columns)}")
+    if not isinstance(structure, Mapping) or len(parts) == 1:
+        return parts
+    if set(structure) != set(columns):
+        raise ValueError(
+            f"the model's {role}s are a dict, so {parameter} must be its keys {sorted(structure)}, "
+            f"not {list(columns)}"
+        )
+    return [structure[column] for column in columns]
+
+
+def like(structure: Any, columns: Sequence[str], parts: Sequence[Any]) -> Any:
+    """Undo `by_column`."""
+    if not isinstance(structure, list | tuple | Mapping):
+        return parts[0]
+    if isinstance(structure, Mapping) and len(parts) > 1:
+        return dict(zip(columns, parts, strict=True))
+    return keras.tree.pack_sequence_as(structure, list(parts))
+
+
+def blank_rows(features: Sequence[TensorSpec], rows: int = 2) -> list[Any]:
+    """Return a batch of each feature, with zeros or empty strings."""
+    return [
+        np.full((rows, *(spec.shape or ())[1:]), *(("", object) if spec.dtype == TEXT else (0, spec.dtype)))
+        for spec in features
+    ]

@@ -1,0 +1,133 @@
+"""Lightning as a fit's framework."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from roundel._comm.compression import Compressor
+from roundel._fit.fit import Fit, Saved
+from roundel._fit.plan import Plan
+from roundel._fit.scratch import Scratch, scratch_folder
+from roundel._fit.state import FitState
+from roundel._frameworks.lightning import arguments, checkpoint
+from roundel._frameworks.lightning.keeper import Keeper, KeepingStrategy
+from roundel._frameworks.lightning.loop import Epochs, LightningLoop
+from roundel._frameworks.lightning.packages import derive, find, uncompiled
+from roundel._frameworks.lightning.plain import Caller, PlainModule
+from roundel._frameworks.lightning.strategy import BASE
+from roundel._frameworks.torch import (
+    agreement,
+    metrics,
+    modules,
+)
+from roundel._frameworks.torch.framework import ModuleFramework
+from roundel._frameworks.torch.objective import Objective
+from roundel._job.failure import InputError
+
+
+@dataclasses.dataclass(kw_only=True)
+class Recipe:
+    """`optimizer`, `loss` and `objective` come only with a plain module."""
+
+    model: nn.Module
+    optimizer: Optimizer | None
+    loss: Any
+    objective: Objective | None
+    trainer_args: Mapping[str, Any]
+    compression: Compressor
+    terminate_on_nan: bool
+
+
+@dataclasses.dataclass
+class LightningFramework(ModuleFramework):
+    package: str
+
+    def load(self, contents: bytes, /) -> tuple[FitState, Saved]:
+        return checkpoint.decode(contents)
+
+    def _open(self, objects: dict[str, Any]) -> Recipe:
+        self._recipe = recipe = Recipe(**objects)
+        if recipe.optimizer is not None and recipe.objective is not None:
+            modules.bind(
+                recipe.optimizer, recipe.model, recipe.objective.losses, recipe.objective.constructors
+            )
+        if tables := agreement.renormed_tables(recipe.model):
+            raise InputError(
+                f"the embedding {min(tables)!r} has max_norm, which Lightning cannot apply alike on "
+                "several workers; use one worker, or TorchEstimator"
+            )
+        return recipe
+
+    def _train(self, recipe: Recipe, fit: Fit, device: torch.device) -> bytes | None:
+        plan = fit.plan
+        with scratch_folder() as folder, self._borrowed_process(plan):
+            module, scratch = self._make_module(plan, device), Scratch(folder, fit)
+            metrics.count_given_state_once(metrics.held_by(recipe.model, recipe.trainer_args["callbacks"]))
+            keeper = Keeper(fit, recipe.model if recipe.objective else uncompiled(recipe.model))
+            loop = derive(self.package, LightningLoop, "Callback")(
+                fit, scratch, keeper, recipe.objective, recipe.terminate_on_nan
+            )
+            trainer = self._make_trainer(plan, loop, keeper, scratch, device)
+            trainer.fit(module, *Epochs.of(fit, trainer, loop), ckpt_path=keeper.path)
+            scratch.publish()
+            if not fit.outcome.history and not plan.resume_from:
+                raise InputError("trainer_args leave nothing to train: Lightning ran no epoch")
+            if recipe.objective:
+                fit.outcome.output_sizes = recipe.objective.output_sizes or fit.outcome.output_sizes
+            with metrics.merged(metrics.held_by(recipe.model)):
+                if not trainer.is_global_zero:
+                    return None
+                keeper.take_best(trainer)
+                return self.shipment.pack(modules.as_fitted(recipe.model, trainer.optimizers, recipe.loss))
+
+    def _make_trainer(
+        self, plan: Plan, loop: LightningLoop, keeper: Keeper, scratch: Scratch, device: torch.device
+    ) -> Any:
+        package = self.package
+        kind = derive(package, KeepingStrategy, BASE)
+        strategy = kind(scale_lr=plan.scale_lr, compression=self._recipe.compression)
+        strategy.keeper = keeper
+        given = arguments.complete(package, self._recipe.trainer_args, scratch, plan, device)
+        callbacks = given.pop("callbacks")
+        try:
+            trainer = find(package, "Trainer")(strategy=strategy, callbacks=[loop, *callbacks], **given)
+        except (ValueError, find(package, "utilities.exceptions.MisconfigurationException")) as error:
+            raise InputError(f"Lightning's Trainer refuses its arguments: {error}") from error
+        for name in ("on_init_start", "on_init_end"):  # Lightning 1's
+            for callback in callbacks:
+                if hook := getattr(callback, name, None):
+                    hook(trainer)
+        return trainer
+
+    def _make_module(self, plan: Plan, device: torch.device) -> Any:
+        model, optimizer, objective = self._recipe.model, self._recipe.optimizer, self._recipe.objective
+        if objective is None:
+            return model
+        objective.construct(
+            device,
+            model=model,
+            optimizer=optimizer,
+            label_columns=objective.labels,
+            batch_size=plan.batch_size,
+            epochs=plan.epochs,
+        )
+        caller = Caller(model, [feature.column for feature in plan.features])
+        return derive(self.package, PlainModule, "LightningModule")(caller, optimizer, objective)
+
+    @contextlib.contextmanager
+    def _borrowed_process(self, plan: Plan) -> Iterator[None]:
+        """Spark reuses its workers, so what the fit sets for the whole process is put back."""
+        rank_zero_only = find(self.package, "utilities.rank_zero_only")
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, rank_zero_only, "rank", rank_zero_only.rank)
+            for name in () if plan.show_progress else (self.package, f"{self.package}.utilities.rank_zero"):
+                logger = logging.getLogger(name)
+                stack.callback(logger.setLevel, logger.level)
+                logger.setLevel(logging.WARNING)
+            yield

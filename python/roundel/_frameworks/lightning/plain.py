@@ -1,0 +1,87 @@
+"""Training a plain `torch.nn.Module` with Lightning."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from roundel._frameworks.lightning.packages import Mixin
+from roundel._frameworks.torch.objective import Objective
+
+
+class Caller(nn.Module):
+    """Passes the features as keywords if `forward` takes the columns' names, and otherwise in order."""
+
+    def __init__(self, module: nn.Module, columns: Sequence[str]) -> None:
+        super().__init__()
+        self.module = module
+        self.training = module.training
+        self._keywords = list(columns) if _takes_keywords(module, columns) else None
+
+    def forward(self, *inputs: Tensor) -> Any:
+        if self._keywords is None:
+            return self.module(*inputs)
+        return self.module(**dict(zip(self._keywords, inputs, strict=True)))
+
+
+class PlainModule(Mixin):
+    """The module with its optimizer and losses. Its state dict is the module's own."""
+
+    def __init__(self, caller: Caller, optimizer: Optimizer, objective: Objective) -> None:
+        super().__init__()
+        self.caller = caller
+        self._optimizer = optimizer
+        self._objective = objective
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.caller(*inputs)
+
+    def configure_optimizers(self) -> Optimizer:
+        return self._optimizer
+
+    def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Any:
+        return self._step(batch, "train", "train")
+
+    def validation_step(self, batch: dict[str, Tensor], batch_idx: int) -> Any:
+        return self._step(batch, "val", "validation")
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.caller.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.caller.module.load_state_dict(*args, **kwargs)
+
+    def on_train_epoch_end(self) -> None:
+        self._log("train", self._objective.computed("train"))
+
+    def on_validation_epoch_end(self) -> None:
+        self._log("val", self._objective.computed("validation"))
+
+    def _step(self, batch: dict[str, Tensor], prefix: str, side: str) -> Any:
+        objective = self._objective
+        inputs, labels, sample_weights = objective.unpack(batch)
+        outputs, labels = objective.align(self.caller(*inputs), labels)
+        loss = objective.loss(outputs, labels, sample_weights)
+        rows, sums = len(inputs[0]), objective.new_sums()
+        objective.record(outputs, labels, loss.item(), rows, sums, side)
+        means = [total / rows for total in sums]
+        self._log(prefix, [{"loss": means[0]}, *objective.averaged(means)], rows)
+        return loss
+
+    def _log(self, prefix: str, groups: Sequence[Mapping[str, float]], rows: int | None = None) -> None:
+        for group in groups:
+            for name, value in group.items():
+                self.log(f"{prefix}_{name}", value, on_step=False, on_epoch=True, batch_size=rows)
+
+
+def _takes_keywords(module: nn.Module, columns: Sequence[str]) -> bool:
+    if schema := getattr(module.forward, "schema", None):  # TorchScript
+        return set(columns) <= {argument.name for argument in schema.arguments}
+    signature = inspect.signature(module.forward)
+    try:
+        signature.bind(**dict.fromkeys(columns))
+    except TypeError:
+        return False
+    return all(each.kind is not each.VAR_POSITIONAL for each in signature.parameters.values())

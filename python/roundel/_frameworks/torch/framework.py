@@ -1,0 +1,65 @@
+"""Torch as a fit's framework, and what Lightning shares of that."""
+
+import abc
+import dataclasses
+from typing import Any
+
+import torch
+
+from roundel._fit.fit import Fit, Saved
+from roundel._fit.state import FitState
+from roundel._frameworks.torch import agreement, container, modules, per_rank, pickling, stateful_metrics
+from roundel._frameworks.torch.loop import Recipe, TorchLoop
+from roundel._job.failure import InputError
+
+
+@dataclasses.dataclass
+class ModuleFramework(abc.ABC):
+    """The driver's handle on a module and all that trains it, which a worker opens."""
+
+    shipment: pickling.Shipment
+
+    def count_gpus(self) -> int:
+        return torch.cuda.device_count()
+
+    def run(self, fit: Fit) -> bytes | None:
+        recipe = self._open(self.shipment.open())
+        modules.start_training(recipe.model)
+        fit.check_batch_norms(modules.batch_norms(recipe.model))
+        device = per_rank.choose_device(fit.plan.use_gpu)
+        with per_rank.borrowing(device), stateful_metrics.over_all_ranks():
+            torch.manual_seed(fit.plan.start.seed)  # whatever is drawn while setting up, all ranks draw
+            return self._train(recipe, fit, device)
+
+    def fitted(self, result: bytes, loss: Any) -> dict[str, Any]:
+        """On the driver: return the fitted model's parameters, given rank 0's result and the given `loss`."""
+        fitted = {"loss": loss} | self.shipment.unpack(result)
+        fitted["model"].eval()
+        return fitted
+
+    @abc.abstractmethod
+    def _open(self, objects: dict[str, Any]) -> Any:
+        """Return the recipe, which has the `model`."""
+
+    @abc.abstractmethod
+    def _train(self, recipe: Any, fit: Fit, device: torch.device) -> bytes | None: ...
+
+
+class TorchFramework(ModuleFramework):
+    def load(self, checkpoint: bytes) -> tuple[FitState, Saved]:
+        return container.decode(checkpoint)
+
+    def _open(self, objects: dict[str, Any]) -> Recipe:
+        recipe = Recipe(**objects)
+        modules.bind(recipe.optimizer, recipe.model, *recipe.users)
+        if recipe.minibatch_fn is not None and (tables := agreement.renormed_tables(recipe.model)):
+            raise InputError(
+                f"the embedding {min(tables)!r} has max_norm, which train_minibatch_fn cannot apply "
+                "alike on several workers; use one worker, or Roundel's own training step"
+            )
+        return recipe
+
+    def _train(self, recipe: Recipe, fit: Fit, device: torch.device) -> bytes | None:
+        loop = TorchLoop(recipe, self.shipment, fit, device)
+        loop.run()
+        return loop.result()

@@ -1,0 +1,130 @@
+"""The seam between Roundel and the engines, and the table that says whose a frame is."""
+
+import abc
+import dataclasses
+import functools
+import importlib
+import pickle
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from roundel._job.supervisor import OnEvent, Supervisor
+from roundel._job.task import Task
+from roundel._pickling import Pickled
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from roundel._job.prediction import Predict
+
+# By folder in `_engines`: the package and the name of its frames' class. Any other frame is "local".
+_FRAMES = {
+    "spark": ("pyspark.sql", "DataFrame"),
+    "ray": ("ray.data", "Dataset"),
+    "vineyard": ("roundel.vineyard", "Frame"),
+    "dask": ("dask.dataframe", "DataFrame"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Workers:
+    """What a job asks of its engine."""
+
+    count: int | None = None  # by default the backend's, or the engine's choice
+    use_gpu: bool | None = False  # None takes GPUs if there are enough
+    count_gpus: Callable[[], int] = lambda: 0  # on this machine
+    repeatable: bool = False  # whether a rank's rows must not depend on where they lie
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A frame that its engine has opened."""
+
+    engine: "Engine"
+    df: Any  # as the user gave it
+    rows: Any  # in a form that can be asked for its schema first
+    options: Any = None  # the engine's own, from the backend
+
+    @functools.cached_property
+    def schema(self) -> "pa.Schema | None":
+        """None if the engine knows no columns, since the frame has no rows."""
+        return self.engine.schema(self)
+
+
+class Crew(abc.ABC):
+    """One task's workers, as the driver sees them."""
+
+    supervisor: Supervisor
+
+    @abc.abstractmethod
+    def wait(self) -> None:
+        """Start whatever does not run yet, and supervise until every rank is done."""
+
+    @abc.abstractmethod
+    def stop(self, cause: BaseException | None) -> None:
+        """Give the workers back, and close the supervisor. `cause` is what `wait` raised, if it did."""
+
+    def results(self) -> list[Any]:
+        """Return each rank's, once."""
+        return [pickle.loads(self.supervisor.results.pop(rank)[0]) for rank in range(self.supervisor.size)]
+
+    def attend(self, on_event: OnEvent | None = None) -> "Crew":
+        """See the task to its end, or raise its first failure. `on_event` is called on this thread."""
+        self.supervisor.on_event = on_event
+        try:
+            self.wait()
+        except BaseException as error:
+            self.stop(error)
+            raise
+        self.stop(None)
+        return self
+
+
+class Engine(abc.ABC):
+    """The module `engine` in each folder of `_engines` has one, as `ENGINE`."""
+
+    pickled = Pickled  # how a call and its result travel
+    prepares_rows_first = False  # whether the wait for its workers is mostly the work of computing their rows
+
+    def open(self, df: Any, backend: Any = None) -> Source:
+        """Check an estimator's `backend`, and read nothing yet."""
+        if backend is not None:
+            raise ValueError(
+                f"a backend needs a Spark DataFrame or a Ray Dataset, not {type(df).__name__}; "
+                "give num_proc instead"
+            )
+        return Source(self, df, df)
+
+    @abc.abstractmethod
+    def schema(self, source: Source) -> "pa.Schema | None":
+        """Return the schema that the workers will see. Where only rows can tell, the first ones decide."""
+
+    @abc.abstractmethod
+    def start(self, task: Task, source: Source, workers: Workers) -> Crew:
+        """Give every row to exactly one rank, and have each rank run `worker.work`."""
+
+    @abc.abstractmethod
+    def transform(self, source: Source, predict: "Predict") -> Any:
+        """Return a frame of the same kind, with the predicted columns after its own."""
+
+    def keep(self, source: Source, columns: list[str]) -> Source:
+        """Return a source whose `columns` can be read more than once."""
+        return source
+
+    def can_deliver(self, source: Source, shares_files: Callable[[], bool]) -> bool:
+        """Return whether a running worker can reach the driver, or else `shares_files` with it."""
+        return True
+
+
+def engine_name(df: Any) -> str:
+    """Tell without importing any engine, which need not be installed."""
+    kinds = [(f"{kind.__module__}.", kind.__name__) for kind in type(df).__mro__]
+    for engine, (package, name) in _FRAMES.items():
+        if any(module.startswith(f"{package}.") and kind == name for module, kind in kinds):
+            return engine
+    return "local"
+
+
+def open_frame(df: Any, backend: Any = None) -> Source:
+    engine: Engine = importlib.import_module(f"roundel._engines.{engine_name(df)}.engine").ENGINE
+    return engine.open(df, backend)

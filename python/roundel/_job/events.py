@@ -1,0 +1,18 @@
+"""Events from the workers to the driver, while the job runs."""
+
+from roundel import _pickling
+from roundel._comm.channel import Message
+from roundel._job.link import Link
+
+_link: Link | None = None
+
+
+def send(event: object) -> bool:
+    """Deliver `event` to the driver's `on_event`, in order. Return False if the driver cannot be reached."""
+    link = _link
+    return link is not None and link.send(Message("event", [_pickling.dumps(event)]))
+
+
+def set_link(link: Link | None) -> None:
+    global _link
+    _link = link
