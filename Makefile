@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH_VERSIONS ?= 2.11.0 2.14.1
 OLDEST ?= .venv-oldest
-JOBS ?= $(shell nproc)
+# Many tests wait for a deadline, so there is one process more than there are cores.
+JOBS ?= $(shell expr $$(nproc) + 1)
 CHAOS_SEEDS ?= 0:200
 FUZZ_TARGETS ?= messages framing listener caller address column stream
 FUZZ_RUNS ?= 5000

@@ -73,7 +73,8 @@ def run(name: str, options: argparse.Namespace) -> bool:
     if ended.returncode == 0 and not options.quick:
         note = "" if name == "projection" else machine()
         page.PAGE.write_text(
-            page.with_region(page.PAGE.read_text("utf-8"), name, ended.stdout, note), "utf-8"
+            page.with_region(page.PAGE.read_text("utf-8"), name, page.without_targets(ended.stdout), note),
+            "utf-8",
         )
     return ended.returncode == 0
 

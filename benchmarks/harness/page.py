@@ -6,6 +6,7 @@ import re
 from harness import ROOT
 
 PAGE = ROOT / "docs" / "performance.md"
+_VERDICTS = ("Target", "Promise")
 
 
 def _find(page: str, name: str) -> re.Match[str]:
@@ -27,6 +28,20 @@ def with_region(page: str, name: str, markdown: str, note: str = "") -> str:
     start, end = _find(page, name).span(1)
     text = f"{markdown.strip()}\n\n{note}".strip()
     return f"{page[:start]}\n{text}\n\n{page[end:]}"
+
+
+def without_targets(markdown: str) -> str:
+    """Return what a benchmark has printed, less the columns that judge it."""
+    lines, kept = [], list[bool]()
+    for line in markdown.splitlines():
+        if not line.startswith("|"):
+            kept = []
+        else:
+            cells = [cell.strip() for cell in line.strip()[1:-1].split("|")]
+            kept = kept or [cell not in _VERDICTS for cell in cells]
+            line = f"| {' | '.join(itertools.compress(cells, kept))} |"
+        lines.append(line)
+    return "\n".join(lines)
 
 
 def tables(markdown: str) -> list[list[dict[str, str]]]:

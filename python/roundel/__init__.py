@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from roundel._frameworks.keras.model import KerasModel as KerasModel
     from roundel._frameworks.lightning.estimator import LightningEstimator as LightningEstimator
     from roundel._frameworks.lightning.model import LightningModel as LightningModel
-    from roundel._frameworks.torch import TorchEstimator as TorchEstimator
-    from roundel._frameworks.torch import TorchModel as TorchModel
+    from roundel._frameworks.torch.estimator import TorchEstimator as TorchEstimator
+    from roundel._frameworks.torch.model import TorchModel as TorchModel
     from roundel._job.run import run_on_dataframe
 
 __version__ = "0.1.0"
@@ -31,8 +31,8 @@ __getattr__, __dir__ = lazy_exports(
         "LightningEstimator": "roundel._frameworks.lightning.estimator",
         "LightningModel": "roundel._frameworks.lightning.model",
         "Shard": "roundel._data.shard",
-        "TorchEstimator": "roundel._frameworks.torch",
-        "TorchModel": "roundel._frameworks.torch",
+        "TorchEstimator": "roundel._frameworks.torch.estimator",
+        "TorchModel": "roundel._frameworks.torch.model",
         "run": "roundel._engines.local.api",
         "run_on_dataframe": "roundel._job.run",
     },

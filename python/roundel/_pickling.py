@@ -3,6 +3,7 @@
 import importlib
 import io
 import pickle
+import re
 import sys
 from types import ModuleType
 from typing import IO, Any
@@ -13,6 +14,7 @@ import cloudpickle
 _MOVED = {
     "roundel._dispatch": "roundel",
     "roundel._engine.api": "roundel",
+    r"roundel._runtime.collectives.\w+": "roundel._comm.collectives",
     "roundel._runtime": "roundel._comm",
     "roundel.ray._api": "roundel.ray",
     "roundel.spark._api": "roundel.spark",
@@ -44,8 +46,7 @@ class Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         for old, new in _MOVED.items():
-            if f"{module}.".startswith(f"{old}."):
-                module = new + module.removeprefix(old)
+            module = re.sub(rf"^{old}\b", new, module)
         found, known = super().find_class(module, name), self._known
         if module.startswith("cloudpickle.") and name == "_class_setstate":
             return lambda kind, state: None if kind in known else found(kind, state)

@@ -13,7 +13,7 @@ from roundel._comm.launchers import foreign
 from roundel._engines.local.crew import TaskCrew
 from roundel._engines.local.hosts import place_ranks
 from roundel._engines.local.processes import Placement
-from roundel._job.cores import usable_cores
+from roundel._job.resources import usable_cores
 from roundel._job.task import Task
 
 _FRAMEWORKS = ("torch", "lightning", "pytorch-lightning", "keras", "tensorflow")

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 
 from roundel._cli import doctor, settings
 from roundel._cli.flags import make_parser
-from roundel._engines.local.hosts import place_ranks
+from roundel._engines.local.hosts import Ssh, place_ranks
 from roundel._engines.local.processes import Placement, ProcessCrew
-from roundel._engines.local.ssh import Ssh
 from roundel._errors import HorovodInternalError, WorkerError
 from roundel._job import checks
 from roundel._job.environment import named_variables

@@ -48,7 +48,7 @@ class Bucket:
     def execute(self) -> None:
         (tensor,) = self._tensors
         try:
-            if not self._native.allreduce(tensor, tensor, None, Sum, 1.0, 1.0):  # an older torch
+            if not self._native.allreduce(tensor, tensor, None, Sum, 1.0, 1.0):  # such as a subclass
                 vector = ADAPTER.describe(tensor)
                 self._native.run(Call(Kind.ALLREDUCE), [vector], [vector], None)
         except Exception as error:

@@ -20,12 +20,12 @@ from torch._C._distributed_c10d import ProcessGroup, ReduceOp, Store
 from roundel._distributed import gaps, letters
 from roundel._distributed.bucket import Bucket, is_bucket
 from roundel._distributed.gaps import NAME
-from roundel._distributed.gpu_work import GpuCollective
 from roundel._distributed.operations import Action, Operations, settle
 from roundel._distributed.queue import GRACE_SECONDS, Queue
 from roundel._distributed.rendezvous import form_group
 from roundel._distributed.work import (
     Collective,
+    GpuCollective,
     Outcome,
     Tensors,
     called_by_backward,

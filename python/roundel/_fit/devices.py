@@ -4,7 +4,7 @@ import sys
 
 from roundel._comm.objects import allgather_object
 from roundel._comm.state import local_rank, rank
-from roundel._job.gpus import gpu_index, reservation
+from roundel._job.resources import gpu_index, reservation
 
 
 def choose_gpu(use_gpu: bool | None, count: int) -> int | None:

@@ -13,14 +13,14 @@ import pyarrow as pa
 
 from roundel._data.schema import choose
 from roundel._fit import attempts, transformation
+from roundel._fit.attempts import Receiver
 from roundel._fit.fit import Framework, Outcome, fit_on_worker
 from roundel._fit.parameters import checks
 from roundel._fit.parameters.archive import Saveable
 from roundel._fit.parameters.fields import parameter, replaced, without_effect
 from roundel._fit.plan import Plan
 from roundel._fit.prediction.model import Model
-from roundel._fit.prediction.outputs import describe_outputs
-from roundel._fit.receiver import Receiver
+from roundel._fit.prediction.predictor import describe_outputs
 from roundel._fit.reports import timing
 from roundel._fit.state import FitState
 from roundel._fit.stores import parquet

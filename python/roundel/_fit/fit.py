@@ -288,7 +288,7 @@ class Fit:
 def fit_on_worker(shard: Shard, *, plan: Plan, framework: Framework) -> Outcome:
     """Run one rank's part of a fit."""
     try:
-        with generators.borrowed():
+        with generators.put_back():
             generators.seed(plan.start.seed)
             return _fit(shard, plan, framework)
     except OtherFit as difference:

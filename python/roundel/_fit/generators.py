@@ -29,7 +29,7 @@ def restore(saved: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def borrowed() -> Iterator[None]:
+def put_back() -> Iterator[None]:
     """Put both generators back afterwards, since an engine may reuse the process."""
     before = state()
     try:

@@ -18,10 +18,14 @@ def count_or(name: str, value: object, default: Callable[[], int]) -> int:
     return default() if value is None else check_count(name, value)
 
 
-def check_timeout(value: object) -> float:
+def check_positive(name: str, value: object, what: str = "number") -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise ValueError(f"start_timeout must be a positive number of seconds, not {value!r}")
-    return min(float(value), LONGEST_WAIT)
+        raise ValueError(f"{name} must be a positive {what}, not {value!r}")
+    return float(value)
+
+
+def check_timeout(value: object) -> float:
+    return min(check_positive("start_timeout", value, "number of seconds"), LONGEST_WAIT)
 
 
 def interface_names(names: str | Iterable[str] | None) -> tuple[str, ...]:

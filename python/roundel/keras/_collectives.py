@@ -9,7 +9,7 @@ import keras
 
 from roundel._comm import collectives
 from roundel._comm.calls import run
-from roundel._comm.collectives._movements import broadcast_call
+from roundel._comm.collectives import broadcast_call
 from roundel._comm.compression import Compression, Compressor
 from roundel._comm.objects import allgather_object
 from roundel._comm.ops import Average, Sum

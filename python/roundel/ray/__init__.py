@@ -6,7 +6,7 @@ from roundel._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from roundel._engines.ray.actor import BaseHorovodWorker
-    from roundel._engines.ray.api import run_on_dataframe
+    from roundel._engines.ray.engine import run_on_dataframe
     from roundel._engines.ray.executor import ElasticRayExecutor, RayExecutor
     from roundel._engines.ray.options import RayBackend
     from roundel.ray._ml_dataset import RayMLDataset
@@ -20,7 +20,7 @@ __all__ = [
     "run_on_dataframe",
 ]
 
-# Every worker imports this package, and should not wait for the driver's half of it.
+# Workers import this package for a dataset's classes, and should not wait for the driver's half of it.
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
@@ -29,6 +29,6 @@ __getattr__, __dir__ = lazy_exports(
         "RayBackend": "roundel._engines.ray.options",
         "RayExecutor": "roundel._engines.ray.executor",
         "RayMLDataset": "roundel.ray._ml_dataset",
-        "run_on_dataframe": "roundel._engines.ray.api",
+        "run_on_dataframe": "roundel._engines.ray.engine",
     },
 )

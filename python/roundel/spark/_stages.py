@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import pyspark.ml
 from pyspark.ml.param import Param, Params
 from pyspark.ml.util import MLReadable, MLWritable
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as sql
 
 from roundel._fit.parameters.fields import Parameter, add_accessors, parameters_of
-from roundel.spark._parquet import read_on_spark
+from roundel._fit.stores.parquet import HELD_OUT, Folder
+from roundel._fit.stores.store import FilesystemStore
 from roundel.spark._stage_files import StageReader, StageWriter
 
 if TYPE_CHECKING:
@@ -129,3 +131,25 @@ class EstimatorStage(_Stage, pyspark.ml.Estimator[M]):
 
     def _fit(self, dataset: DataFrame) -> M:
         return self._model_stage(**vars(self._unwrap().fit(dataset)))
+
+
+def read_on_spark(store: FilesystemStore, folders: list[Folder], columns: list[str]) -> Any:
+    """Return a DataFrame of the rows. Spark reads only the columns that are used."""
+
+    def read(folder: Folder) -> Any:
+        reader, urls = SparkSession.active().read, [folder.url]
+        root = store.get_localized_path(folder.url)
+        # Spark looks for a stream's log only in the very folder that it is given.
+        if folder.is_streamed and folder.files[0].path != root:
+            urls = [folder.url + file.path.removeprefix(root) for file in folder.files]
+            reader = reader.option("basePath", _for_spark(folder.url))
+        escapes = {ord(c): f"\\{c}" for c in "\\*?[]{}"}  # Spark takes a path as a pattern.
+        return reader.parquet(*(_for_spark(url).translate(escapes) for url in urls))
+
+    first, *rest = (read(folder).withColumn(HELD_OUT, sql.lit(i > 0)) for i, folder in enumerate(folders))
+    return first.unionByName(rest[0], allowMissingColumns=True) if rest else first
+
+
+def _for_spark(url: str) -> str:
+    """Spark has its own name for S3."""
+    return "s3a" + url.removeprefix("s3") if url.startswith("s3://") else url

@@ -1,16 +1,20 @@
 """Giving every rank the root's weights and optimizer state."""
 
+import itertools
+import json
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from roundel._comm import session
-from roundel._comm.calls import run
-from roundel._comm.collectives._movements import broadcast_call
+from roundel._comm.calls import Call, Kind, run
+from roundel._comm.collectives import broadcast_call
 from roundel._comm.objects import allgather_object, broadcast_object
+from roundel._comm.process_sets import native_of
+from roundel._errors import HorovodInternalError
 from roundel.common.process_sets import ProcessSet, global_process_set
-from roundel.torch._agreement import require_same
 from roundel.torch._compiling import uncompiled
 from roundel.torch._devices import by_device
 
@@ -35,7 +39,7 @@ def broadcast_parameters(
             raise ValueError(f"params[{name or position!r}] is of type {type(tensor).__name__}, not a tensor")
     if all(isinstance(name, str) for name, _ in named):
         named.sort(key=lambda item: item[0])
-    require_same("parameter names", [repr(name) for name, _ in named], process_set)
+    _require_same("parameter names", [repr(name) for name, _ in named], process_set)
     _broadcast([tensor for _, tensor in named], root_rank, "parameters", process_set)
 
 
@@ -82,7 +86,7 @@ def _broadcast_state(optimizer: torch.optim.Optimizer, root_rank: int, process_s
     shapes = [
         f"{list(param.shape)} in group {i}" for i, group in enumerate(groups) for param in group["params"]
     ]
-    require_same("optimizer's parameters", [*shapes, f"{len(groups)} groups"], process_set)
+    _require_same("optimizer's parameters", [*shapes, f"{len(groups)} groups"], process_set)
 
     is_root = session.rank() == root_rank
     outline: Any = _outline(optimizer, params) if is_root else None
@@ -163,3 +167,22 @@ def _make_room(optimizer: torch.optim.Optimizer, param: torch.Tensor, outline: d
         elif isinstance(value, torch.Tensor):
             value = value.to(param.device)
         optimizer.state.setdefault(param, {})[key] = value
+
+
+def _require_same(what: str, items: list[str], process_set: ProcessSet) -> None:
+    """Raise on every member, with each rank's first differing item. A rank that has joined has no say."""
+    text = json.dumps(items).encode()
+    try:
+        run(Call(Kind.ALLREDUCE, [torch.empty(0, zlib.crc32(text), device="cpu")], what, process_set))
+    except HorovodInternalError as error:
+        if not error._disagreement:
+            raise
+        mine = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+        (everyones,), sizes = run(Call(Kind.ALLGATHER, [mine], what, process_set))
+        parts = zip(native_of(process_set).ranks, everyones.split(sizes), strict=True)
+        lists = {rank: json.loads(bytes(part.tolist())) for rank, part in parts if len(part)}
+        row = next(
+            row for row in itertools.zip_longest(*lists.values(), fillvalue="no more") if len(set(row)) > 1
+        )
+        found = "; ".join(f"rank {rank}: {item}" for rank, item in zip(lists, row, strict=True))
+        raise HorovodInternalError(f"ranks disagree on the {what} ({found})") from None

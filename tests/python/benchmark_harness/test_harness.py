@@ -60,6 +60,12 @@ def test_the_plots_read_back_what_a_benchmark_prints(harness, capsys):
     assert [harness.page.number(first["µs"]), harness.page.number(second["Peer"])] == [12346, None]
 
 
+def test_the_page_gets_no_verdicts(harness):
+    printed = "Caption\n\n| A | Target | B |\n| --- | --- | --- |\n| 1 | met | 2 |\n\n| C | D |\n| 3 |  |"
+    expected = "Caption\n\n| A | B |\n| --- | --- |\n| 1 | 2 |\n\n| C | D |\n| 3 |  |"
+    assert harness.page.without_targets(printed) == expected
+
+
 def test_contenders_rotate_and_heats_do_not_count(harness):
     order = []
 

@@ -8,8 +8,7 @@ import signal
 import psutil
 
 from roundel._engines.local import api, engine
-from roundel._engines.local.hosts import place_ranks
-from roundel._engines.local.ssh import Ssh
+from roundel._engines.local.hosts import Ssh, place_ranks
 from support.hosts import Host, bridged_hosts
 from support.sshd import Sshd, running_on
 from support.watching import wait_until

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 import roundel
-from roundel._fit.reports.logs import Log
+from roundel._fit.reports.history import Log
 from roundel.spark.common.store import FilesystemStore, LocalStore
 from support.estimators import RATE, Witness, assert_same_weights, make_rows, settings
 

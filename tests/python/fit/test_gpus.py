@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from roundel._fit.devices import choose_gpu
-from roundel._job.cores import usable_cores
-from roundel._job.gpus import ASSIGNED, gpu_index
+from roundel._job.resources import ASSIGNED, gpu_index, usable_cores
 from support.estimators import make_rows
 from support.frameworks import FRAMEWORKS
 from support.ranks import on_ranks

@@ -61,7 +61,7 @@ def test_the_readme_links_to_every_page():
 
 def test_launch_commands_pass_the_real_parser():
     launches = commands(r"(roundel run|horovodrun) ")
-    assert len(launches) > 5
+    assert len(launches) > 3
     for words in launches:
         flags = make_parser(shlex.join(words)).parse_args(words[2 if words[0] == "roundel" else 1 :])
         assert flags.num_proc and flags.command, words

@@ -11,14 +11,14 @@ import pyarrow as pa
 from distributed import Client, Future
 
 from roundel._comm import settings
-from roundel._comm.channel import Message
+from roundel._comm.channel import Channel
 from roundel._comm.launch import network_id
 from roundel._engines.dask.host import Order, Whereabouts, host_ranks, whereabouts
 from roundel._engines.local.agent_handles import AgentHandle
 from roundel._engines.local.crew import TaskCrew
 from roundel._engines.local.hosts import Host
 from roundel._engines.local.processes import Placement
-from roundel._job import gpus
+from roundel._job import resources
 from roundel._job.assignment import assign
 from roundel._job.environment import job_settings
 from roundel._job.failure import Failure
@@ -70,8 +70,8 @@ class DaskCrew(TaskCrew):
             self._tables.clear()
             self._hosting.clear()
 
-    def _reach(self, host: Host, question: Message) -> AgentHandle:
-        return AgentHandle(host, self.supervisor.agents[host.ranks[0]], question, self.supervisor.inbox)
+    def _reach(self, host: Host) -> Channel:
+        return self.supervisor.agents[host.ranks[0]]
 
     def _await_hosts(self, test: Callable[[AgentHandle], bool]) -> None:
         """A host answers once it has put its rows aside, which may take any time."""
@@ -85,7 +85,7 @@ class DaskCrew(TaskCrew):
             each for each in self._found.values() if (each.network, each.gpu) == (own.network, own.gpu)
         ]
         if own.gpu and len(sharers) == len(host.ranks) == 1:
-            env[gpus.ASSIGNED] = own.gpu
+            env[resources.ASSIGNED] = own.gpu
         return own.command, own.folder, env | job_settings()
 
     def _share_of(self, rank: int) -> tuple[object, list[str], bool]:

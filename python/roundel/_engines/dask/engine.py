@@ -8,8 +8,8 @@ from typing import Any
 import dask
 import pyarrow as pa
 from dask.dataframe.utils import make_meta
-
 from distributed import Client, get_client
+
 from roundel._comm import settings
 from roundel._data import sources
 from roundel._engines.dask.crew import DaskCrew

@@ -72,9 +72,7 @@ def host_ranks(order: Order) -> None:
         driver.send(Message("agent", rank=order.first_rank))
         limit = resolve_limit(order.memory_limit) // len(order.tables_by_rank)
         parts = [hand_off(_batches(worker, keys), 1, limit) for keys in order.tables_by_rank]
-        child = stack.enter_context(
-            contextlib.closing(AgentProcess(python_command(sys.executable, agent.__name__)))
-        )
+        child = AgentProcess(python_command(sys.executable, agent.__name__))
         stack.callback(child.end)
         if child.await_greeting():
             threading.Thread(target=_pass_orders, args=(driver, child.channel), daemon=True).start()

@@ -18,8 +18,8 @@ import time
 
 from roundel._comm.channel import Channel, Message, keep_alive
 from roundel._errors import HorovodInternalError
-from roundel._job.cores import usable_cores
 from roundel._job.ports import reserved_port
+from roundel._job.resources import usable_cores
 
 # Whatever comes before this line is the chatter of a remote login script.
 GREETING = b"roundel agent, protocol 2\n"

@@ -8,8 +8,7 @@ import threading
 
 from roundel._comm.channel import Channel, Message
 from roundel._engines.local import agent
-from roundel._engines.local.hosts import Host
-from roundel._engines.local.ssh import advice_on
+from roundel._engines.local.hosts import Host, advice_on
 from roundel._job.failure import Failure
 from roundel._job.relay import Inbox
 
@@ -43,8 +42,10 @@ class AgentProcess:
         """Return what it has said on its standard error."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(_EXIT_SECONDS)
-        self._errors.seek(0)
-        return self._errors.read().decode(errors="replace").strip()
+        with contextlib.suppress(ValueError):  # it has been ended meanwhile
+            self._errors.seek(0)
+            return self._errors.read().decode(errors="replace").strip()
+        return ""
 
     def end(self, is_patient: bool = True) -> None:
         """An agent whose input has ended stops its ranks, and needs a moment for that."""
@@ -53,20 +54,23 @@ class AgentProcess:
             self.process.wait(is_patient * (agent.GRACE_SECONDS + _EXIT_SECONDS))
         self.process.kill()
         self.process.wait()
-
-    def close(self) -> None:
         self._errors.close()
 
 
 class AgentHandle:
-    """Asks an agent its `question`, and puts all that it says in the inbox."""
+    """Asks an agent its `question`, and puts all that it says in the inbox.
 
-    def __init__(self, host: Host, channel: Channel, question: Message, inbox: Inbox) -> None:
+    The agent is a child of this process, or else at the other end of a channel that an engine has made.
+    """
+
+    def __init__(self, host: Host, agent: AgentProcess | Channel, question: Message, inbox: Inbox) -> None:
+        self._child = None if isinstance(agent, Channel) else agent
+        self._channel = agent if isinstance(agent, Channel) else agent.channel
         self.host = host
         self.answer: Message | None = None  # to the question, which comes before any rank starts
         self.started = False
         self.ended = False
-        self._channel, self._inbox = channel, inbox
+        self._inbox = inbox
         self._reader = threading.Thread(target=self._read, args=(question,), name="roundel-host", daemon=True)
         self._reader.start()
 
@@ -76,25 +80,20 @@ class AgentHandle:
     def stop(self, grace: float) -> None:
         if self.started:
             self._channel.send(Message("stop", grace=grace))
+        elif self._child:
+            self._child.process.terminate()
         else:
-            self._abandon()
+            self._channel.close()
 
     def close(self) -> None:
         self._channel.close()
+        if self._child:  # a remote agent cleans up by itself, and one that has not by now may be cut off
+            self._child.end(is_patient=self.ended or self.host.shares_loopback)
         self._reader.join()
-
-    def _abandon(self) -> None:
-        self._channel.close()
-
-    def _await_greeting(self) -> bool:
-        return True
-
-    def _complaint(self) -> str:
-        return ""
 
     def _read(self, question: Message) -> None:
         running, complaint = list(self.host.ranks), ""
-        if self._await_greeting() and self._channel.send(question):
+        if (not self._child or self._child.await_greeting()) and self._channel.send(question):
             while (message := self._channel.receive()) is not None:
                 if message.kind == "ready":
                     self.answer = message
@@ -107,31 +106,8 @@ class AgentHandle:
                 self._inbox.put(message)
         if running:
             what = "was lost with" if self.started else "could not be started on"
-            reason = complaint or self._complaint() or "the connection ended"
+            reason = (self._child.complaint() if self._child else complaint) or "the connection ended"
+            reason += advice_on(reason, self.host.name)
             self._inbox.put(Failure(running[0], f"{what} the host {self.host.name}: {reason}").message())
         self.ended = True
         self._inbox.put(Message("host ended"))
-
-
-class ChildAgent(AgentHandle):
-    """An agent that this process starts, here or through ssh."""
-
-    def __init__(self, host: Host, command: list[str], question: Message, inbox: Inbox) -> None:
-        self._child = AgentProcess(command)
-        super().__init__(host, self._child.channel, question, inbox)
-
-    def close(self) -> None:
-        # A remote agent cleans up by itself, and one that has not done so by now may be cut off.
-        self._child.end(is_patient=self.ended or self.host.shares_loopback)
-        super().close()
-        self._child.close()
-
-    def _abandon(self) -> None:
-        self._child.process.terminate()
-
-    def _await_greeting(self) -> bool:
-        return self._child.await_greeting()
-
-    def _complaint(self) -> str:
-        reason = self._child.complaint()
-        return reason + advice_on(reason, self.host.name)

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from roundel._engines.local.crew import TaskCrew
-from roundel._engines.local.hosts import place_ranks
+from roundel._engines.local.hosts import Ssh, place_ranks
 from roundel._engines.local.processes import Placement
-from roundel._engines.local.ssh import Ssh
 from roundel._job import checks
 from roundel._job.output import Output
 from roundel._job.task import Task

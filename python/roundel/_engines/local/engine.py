@@ -12,9 +12,9 @@ from roundel._engines.local.crew import TaskCrew
 from roundel._engines.local.hosts import place_ranks
 from roundel._engines.local.processes import Placement
 from roundel._job import checks
-from roundel._job.cores import usable_cores
 from roundel._job.engine import Crew, Engine, Source, Workers
 from roundel._job.prediction import Predict, extended
+from roundel._job.resources import usable_cores
 from roundel._job.task import Task
 
 

@@ -11,12 +11,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from roundel._comm import settings
-from roundel._comm.channel import Message
+from roundel._comm.channel import Channel, Message
 from roundel._comm.launchers import own
 from roundel._engines.local import agent
-from roundel._engines.local.agent_handles import AgentHandle, ChildAgent
-from roundel._engines.local.hosts import Host
-from roundel._engines.local.ssh import Ssh
+from roundel._engines.local.agent_handles import AgentHandle, AgentProcess
+from roundel._engines.local.hosts import Host, Ssh
 from roundel._job.engine import Crew
 from roundel._job.environment import (
     LOOPBACK,
@@ -103,7 +102,7 @@ class ProcessCrew(Crew):
             for host in self._agents:
                 host.close()
 
-    def _reach(self, host: Host, question: Message) -> AgentHandle:
+    def _reach(self, host: Host) -> AgentProcess | Channel:
         """Start a host's agent. An engine that has its own way to a host replaces this and `_process_on`."""
         placement = self._placement
         start = python_command(placement.python, agent.__name__)
@@ -114,7 +113,7 @@ class ProcessCrew(Crew):
                 f"{time.asctime()} roundel: starting ranks {', '.join(map(str, host.ranks))} on {host.name}"
             )
             print(f"{note}: {shlex.join(self._command)}", file=sys.stderr)
-        return ChildAgent(host, start, question, self.supervisor.inbox)
+        return AgentProcess(start)
 
     def _process_on(self, host: Host) -> tuple[list[str], str, dict[str, str]]:
         """Return the command of a host's ranks, their folder, and what they get of this environment."""
@@ -140,7 +139,7 @@ class ProcessCrew(Crew):
                 ports=[ports.start, ports.stop] if host is placement.hosts[0] else None,
                 relay=[relay.address, relay.secret] if host is remote and not self._one_host else None,
             )
-            self._agents.append(self._reach(host, question))
+            self._agents.append(AgentHandle(host, self._reach(host), question, self.supervisor.inbox))
 
     def _master(self) -> tuple[str, int]:
         """Return where rank 0's host is reached. Its name may be `localhost`, or known only to ssh."""

@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import sys
 import uuid
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pyarrow as pa
 import ray
@@ -18,10 +19,16 @@ from roundel._engines.ray.options import RayBackend
 from roundel._engines.ray.pickling import RayPickled
 from roundel._engines.ray.team import Team
 from roundel._job.assignment import assign
-from roundel._job.engine import Crew, Engine, Source, Workers
+from roundel._job.engine import Crew, Engine, Source, Workers, engine_name
 from roundel._job.prediction import Predict, extended, load_once
 from roundel._job.reused_process import project_path
-from roundel._job.task import Task
+from roundel._job.run import run_job
+from roundel._job.task import ShardOptions, Task
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
+
+T = TypeVar("T")
 
 
 class RayEngine(Engine):
@@ -96,3 +103,24 @@ def _fetch(ref: Any, path: list[str]) -> Any:
 
 
 ENGINE = RayEngine()
+
+
+def run_on_dataframe(
+    fn: Callable[..., T],
+    df: "Dataset",
+    args: Iterable[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int | None = None,
+    columns: Sequence[str] | None = None,
+    balance: bool = True,
+    memory_limit: int | str | None = None,
+    **options: Any,
+) -> list[T]:
+    """As `roundel.run_on_dataframe`, for a Ray Dataset, with any further `options` of `RayBackend`.
+
+    With `balance=False`, each block goes whole to one rank.
+    """
+    if engine_name(df) != "ray":
+        raise TypeError(f"df must be a Ray Dataset, not {type(df).__name__}; see roundel.run_on_dataframe")
+    source = ENGINE.open(df, RayBackend(num_proc, **options))
+    return run_job(fn, source, Workers(), ShardOptions(columns, bool(balance), memory_limit), args, kwargs)

@@ -11,7 +11,7 @@ from roundel import _elastic
 from roundel._engines.ray.actor import BaseHorovodWorker
 from roundel._engines.ray.background import Background
 from roundel._engines.ray.crew import RayCrew
-from roundel._engines.ray.options import PLACEMENT_SECONDS, RayBackend, positive
+from roundel._engines.ray.options import PLACEMENT_SECONDS, RayBackend
 from roundel._engines.ray.pickling import RayPickled
 from roundel._engines.ray.placement import Demand
 from roundel._engines.ray.team import Team
@@ -35,8 +35,8 @@ class Settings:
     nics: str | Iterable[str] | None = None
 
     def __post_init__(self) -> None:
-        positive("timeout_s", self.timeout_s)
-        positive("placement_group_timeout_s", self.placement_group_timeout_s)
+        checks.check_positive("timeout_s", self.timeout_s)
+        checks.check_positive("placement_group_timeout_s", self.placement_group_timeout_s)
 
 
 class RayExecutor:

@@ -1,8 +1,6 @@
 """The options of a Ray job."""
 
 import dataclasses
-import math
-import numbers
 from collections.abc import Iterable, Mapping
 
 from roundel._comm import settings
@@ -59,16 +57,16 @@ class RayBackend:
 
     def _resources(self) -> dict[str, float]:
         """What each rank reserves."""
-        resources = {"CPU": positive("cpus_per_worker", self.cpus_per_worker)}
+        resources = {"CPU": checks.check_positive("cpus_per_worker", self.cpus_per_worker)}
         if self.use_gpu:
             gpus = 1 if self.gpus_per_worker is None else self.gpus_per_worker
-            resources["GPU"] = positive("gpus_per_worker", gpus)
+            resources["GPU"] = checks.check_positive("gpus_per_worker", gpus)
         return resources
 
     def _placement_timeout(self) -> float:
         if self.placement_group_timeout_s is None:
             return settings.start_timeout("ROUNDEL_PLACEMENT_TIMEOUT", PLACEMENT_SECONDS)
-        return positive("placement_group_timeout_s", self.placement_group_timeout_s)
+        return checks.check_positive("placement_group_timeout_s", self.placement_group_timeout_s)
 
     def _environment(self) -> dict[str, str]:
         return {
@@ -76,12 +74,6 @@ class RayBackend:
             **variables(self.env),
             **interface_variables(checks.interface_names(self.nics)),
         }
-
-
-def positive(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be a positive number, not {value!r}")
-    return float(value)
 
 
 def variables(env: Mapping[str, object] | None) -> dict[str, str]:

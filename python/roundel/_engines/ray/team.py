@@ -19,7 +19,7 @@ from roundel._engines.ray.placement import Demand, Room
 from roundel._job import checks
 from roundel._job.environment import LOOPBACK, rank_variables
 from roundel._job.failure import Failure
-from roundel._job.gpus import ASSIGNED
+from roundel._job.resources import ASSIGNED
 from roundel._job.reused_process import project_path
 
 LastRite = Callable[[BaseException | None], None]  # called with the cause as the team ends

@@ -20,12 +20,12 @@ from roundel._comm import settings
 from roundel._comm.channel import Message
 from roundel._comm.launchers.board import ask_board
 from roundel._comm.objects import broadcast_object
-from roundel._engines.spark import results
+from roundel._engines.spark import outcomes
 from roundel._engines.spark.gathering import Gathering, LateLaunch
 from roundel._engines.spark.handoff import Batches, Reader
-from roundel._engines.spark.report import Transcript, failure_text
+from roundel._engines.spark.outcomes import Transcript, failure_text
 from roundel._errors import HorovodInternalError
-from roundel._job import gpus, worker
+from roundel._job import resources, worker
 from roundel._job.environment import LOOPBACK, rank_variables, spoiling_credentials, with_master
 from roundel._job.failure import BLAME_SECONDS, Failure, InputError
 from roundel._job.link import OPTIONAL_DIAL_SECONDS, Link
@@ -58,7 +58,7 @@ class Assignment:
     def run(self, batches: Batches) -> Iterator[pa.RecordBatch]:
         seat = _Seat(self, batches)
         result = seat.run()
-        yield from results.rows_of(seat.rank, seat.transcript.pieces(), result, self.piece_bytes)
+        yield from outcomes.rows_of(seat.rank, seat.transcript.pieces(), result, self.piece_bytes)
 
 
 def order_of_partitions(hosts: Sequence[str], by_host: bool) -> list[int]:
@@ -154,7 +154,7 @@ class _Seat(worker.Seat):
 
     def _variables(self, kept: Sequence[str]) -> dict[str, str]:
         gpu = self._context.resources().get("gpu")
-        assigned = {gpus.ASSIGNED: gpu.addresses[0]} if gpu and gpu.addresses else {}
+        assigned = {resources.ASSIGNED: gpu.addresses[0]} if gpu and gpu.addresses else {}
         return {
             **assigned,
             **{name: value for name, value in self._job.env.items() if name not in kept},

@@ -10,7 +10,7 @@ from typing import Any
 from pyspark.sql import DataFrame, Row
 
 from roundel._comm.channel import Message
-from roundel._engines.spark import barrier_task, handoff, report, results
+from roundel._engines.spark import barrier_task, handoff, outcomes
 from roundel._engines.spark.artifacts import for_executors
 from roundel._engines.spark.cluster import Cluster
 from roundel._engines.spark.layout import choose
@@ -98,7 +98,7 @@ class SparkCrew(Crew):
             project_path(),
             options.timeout(),
             options.interfaces(),
-            results.piece_bytes(self.size, self._limit),
+            outcomes.piece_bytes(self.size, self._limit),
             **data,
         )
 
@@ -106,14 +106,14 @@ class SparkCrew(Crew):
             return assignment.run(batches)
 
         with self._cluster.workers_running(options.executable):
-            return frame.mapInArrow(roundel_worker, results.SCHEMA, barrier=True)
+            return frame.mapInArrow(roundel_worker, outcomes.SCHEMA, barrier=True)
 
     def _collect(self, stage: DataFrame) -> None:
         try:
-            self._rows = results.fetch(stage, self.size, self._limit)
+            self._rows = outcomes.fetch(stage, self.size, self._limit)
         except Exception as error:
             ranks = {hello["partition"]: rank for rank, hello in [*self.supervisor.hellos.items()]}
-            for message in report.explain(error, self.size, ranks):
+            for message in outcomes.explain(error, self.size, ranks):
                 self.supervisor.inbox.put(message)
         self.supervisor.inbox.put(Message("collected"))
 
@@ -142,7 +142,7 @@ class SparkCrew(Crew):
         unheard = [rank for rank in range(self.size) if rank not in supervisor.results]
         if unheard and self._cluster.reaches_driver:
             supervisor.output.warn(f"ranks {unheard} were cut off from the driver; see the executors' logs")
-        for rank, (output, result) in enumerate(results.opened(rows)):
+        for rank, (output, result) in enumerate(outcomes.opened(rows)):
             for stream, data in output:
                 supervisor.output.write(rank, stream, data)
             if result:

@@ -13,9 +13,9 @@ from roundel._engines.vineyard.draft import Draft, drafted
 from roundel._engines.vineyard.frame import Frame, id_text
 from roundel._engines.vineyard.reader import Reader, VineyardPart, chunks_of
 from roundel._job import checks
-from roundel._job.cores import usable_cores
 from roundel._job.engine import Crew, Engine, Source, Workers
 from roundel._job.prediction import Predict
+from roundel._job.resources import usable_cores
 from roundel._job.task import Task
 
 

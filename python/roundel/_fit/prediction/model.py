@@ -14,10 +14,9 @@ from roundel._fit.encodings import for_transform
 from roundel._fit.parameters import checks
 from roundel._fit.parameters.archive import Saveable
 from roundel._fit.parameters.fields import parameter
-from roundel._fit.prediction.outputs import OutputColumn, describe_outputs
-from roundel._fit.prediction.predictor import Network, Predictor
+from roundel._fit.prediction.predictor import Network, OutputColumn, Predictor, describe_outputs
 from roundel._fit.prediction.raw_rows import RawPredictor, usable_in
-from roundel._fit.reports import curves
+from roundel._fit.reports import history
 from roundel._fit.tensors import TensorSpec, feature_specs
 from roundel._fit.transformation import check_transform_input
 from roundel._job.engine import open_frame
@@ -58,7 +57,7 @@ class Model(Saveable):
 
     def plot_loss(self, ax: Any = None) -> Any:
         """Draw each epoch's training and validation loss on Matplotlib axes, or new ones, and return them."""
-        return curves.draw(curves.losses_in(self._epoch_history()), ax)
+        return history.draw(history.losses_in(self._epoch_history()), ax)
 
     def _epoch_history(self) -> Any:
         return self.history

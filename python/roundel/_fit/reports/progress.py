@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from roundel._fit.reports.logs import scalars_of
+from roundel._fit.reports.history import scalars_of
 
 _LAYOUT = "{l_bar}{bar}| {n_fmt}/{total_fmt} steps [{elapsed}<{remaining}{postfix}]"
 _OPEN_LAYOUT = "{desc}: {n_fmt} steps [{elapsed}{postfix}]"

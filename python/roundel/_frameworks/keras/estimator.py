@@ -106,7 +106,7 @@ class KerasEstimator(Estimator[KerasFramework, KerasModel]):
             )
         saving.Freezer({"transformation_fn": self.transformation_fn}).freeze()  # so that a failure names it
         # Whatever would fail on every worker fails here first, on a copy.
-        with generators.borrowed(), backend.on(None):
+        with generators.put_back(), backend.on(None):
             freezer = saving.Freezer(values)
             frozen = freezer.freeze()
             learner = Learner(frozen.open(freezer.copy), plan)
@@ -157,7 +157,7 @@ class KerasEstimator(Estimator[KerasFramework, KerasModel]):
     def _make_model(
         self, framework: KerasFramework, result: bytes, _: pa.Schema, /, **shared: Any
     ) -> KerasModel:
-        with generators.borrowed(), backend.on(None):  # a new layer draws its seeds
+        with generators.put_back(), backend.on(None):  # a new layer draws its seeds
             model, shapes = open_result(result)
         history: dict[str, list[Any]] = {}
         for entry in shared["history"]:

@@ -32,7 +32,7 @@ def unrelated() -> Iterator[None]:
     """Draw numbers that no seed of the user's gives, and leave the generators as they were."""
     of_keras, seed = global_seed_generator().state, secrets.randbits(31)
     before = arrays.to_array(of_keras)
-    with generators.borrowed(), backend.on(None):
+    with generators.put_back(), backend.on(None):
         of_keras.assign([seed, 0])
         generators.seed(seed)
         if keras.backend.backend() == "torch":  # TensorFlow's seed could not be put back

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from roundel._fit.plan import Plan
-from roundel._fit.reports.logs import Log
+from roundel._fit.reports.history import Log
 from roundel._fit.scratch import Scratch
 from roundel._frameworks.lightning.packages import find
 

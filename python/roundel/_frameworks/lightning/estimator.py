@@ -17,13 +17,35 @@ from roundel._frameworks.lightning import arguments, checkpoint
 from roundel._frameworks.lightning.framework import LightningFramework, Recipe
 from roundel._frameworks.lightning.model import LightningModel, dtype_choices
 from roundel._frameworks.lightning.packages import choose_package, find, package_of, uncompiled
-from roundel._frameworks.lightning.plan import ColumnPlan
-from roundel._frameworks.torch import TorchEstimator, pickling, saving
+from roundel._frameworks.torch import pickling, saving
+from roundel._frameworks.torch.estimator import TorchEstimator
 from roundel._frameworks.torch.modules import check_global_hooks, check_module, twins
 
 _FOR_PLAIN_MODULES = ("optimizer", "loss", "loss_weights", "loss_constructors", "metrics")
 _FOR_TRAINER = ("callbacks", "logger", "log_every_n_steps", "profiler")
 _SENT = ("model", *_FOR_TRAINER, *_FOR_PLAIN_MODULES, "trainer_args", "gradient_compression")
+
+
+@dataclasses.dataclass(frozen=True)
+class ColumnPlan(Plan):
+    casts_features: bool = False  # whether `input_dtypes` was given
+    removed_fields: Sequence[str] = ()
+
+    def loader_keywords(self) -> dict[str, Any]:
+        columns = list(dict.fromkeys(spec.column for spec in self.tensors))
+        keywords: dict[str, Any] = {
+            "dtypes": {spec.column: spec.dtype for spec in self.features if self.casts_features},
+            "shapes": {spec.column: spec.shape for spec in self.labels if spec.shape},
+        }
+        if self.transformation is not None:
+            return keywords | {"columns": columns, "row_transform": self._transform_row}
+        return keywords | {"columns": {name: name for name in columns if name not in self.removed_fields}}
+
+    def _transform_row(self, row: dict[str, Any]) -> dict[str, Any]:
+        assert self.transformation is not None
+        if not isinstance(result := self.transformation(row), Mapping):
+            raise ValueError(f"transformation_fn must return a dict, not {type(result).__name__}")
+        return {name: value for name, value in result.items() if name not in self.removed_fields}
 
 
 @with_accessors

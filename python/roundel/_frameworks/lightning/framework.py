@@ -21,11 +21,7 @@ from roundel._frameworks.lightning.loop import Epochs, LightningLoop
 from roundel._frameworks.lightning.packages import derive, find, uncompiled
 from roundel._frameworks.lightning.plain import Caller, PlainModule
 from roundel._frameworks.lightning.strategy import BASE
-from roundel._frameworks.torch import (
-    agreement,
-    metrics,
-    modules,
-)
+from roundel._frameworks.torch import agreement, metrics, modules
 from roundel._frameworks.torch.framework import ModuleFramework
 from roundel._frameworks.torch.objective import Objective
 from roundel._job.failure import InputError
@@ -66,7 +62,7 @@ class LightningFramework(ModuleFramework):
 
     def _train(self, recipe: Recipe, fit: Fit, device: torch.device) -> bytes | None:
         plan = fit.plan
-        with scratch_folder() as folder, self._borrowed_process(plan):
+        with scratch_folder() as folder, self._process_put_back(plan):
             module, scratch = self._make_module(plan, device), Scratch(folder, fit)
             metrics.count_given_state_once(metrics.held_by(recipe.model, recipe.trainer_args["callbacks"]))
             keeper = Keeper(fit, recipe.model if recipe.objective else uncompiled(recipe.model))
@@ -109,19 +105,12 @@ class LightningFramework(ModuleFramework):
         model, optimizer, objective = self._recipe.model, self._recipe.optimizer, self._recipe.objective
         if objective is None:
             return model
-        objective.construct(
-            device,
-            model=model,
-            optimizer=optimizer,
-            label_columns=objective.labels,
-            batch_size=plan.batch_size,
-            epochs=plan.epochs,
-        )
+        objective.construct(device, model, optimizer, plan)
         caller = Caller(model, [feature.column for feature in plan.features])
         return derive(self.package, PlainModule, "LightningModule")(caller, optimizer, objective)
 
     @contextlib.contextmanager
-    def _borrowed_process(self, plan: Plan) -> Iterator[None]:
+    def _process_put_back(self, plan: Plan) -> Iterator[None]:
         """Spark reuses its workers, so what the fit sets for the whole process is put back."""
         rank_zero_only = find(self.package, "utilities.rank_zero_only")
         with contextlib.ExitStack() as stack:

@@ -1,5 +1,6 @@
 """Taking a running `Trainer`'s checkpoint, and starting a `Trainer` from one."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,9 +12,8 @@ from roundel._comm.state import rank, size
 from roundel._fit.fit import Fit, Saved
 from roundel._fit.state import FitState
 from roundel._frameworks.lightning import checkpoint
-from roundel._frameworks.lightning.best import Best
-from roundel._frameworks.lightning.packages import find
-from roundel._frameworks.lightning.patches import around
+from roundel._frameworks.lightning.checkpoint import plain_weights
+from roundel._frameworks.lightning.packages import around, find
 from roundel._frameworks.lightning.strategy import RoundelStrategy
 from roundel._frameworks.torch import changes, container, optimizers, per_rank
 from roundel._job.failure import InputError
@@ -200,3 +200,45 @@ def _dump_schedulers(trainer: Any) -> list[Any]:
 
 def _classes(objects: Any) -> list[str]:
     return [type(each).__name__ for each in objects]
+
+
+class Best:
+    """The weights at the `best_model_path` of a callback with a `monitor`, over all the fits of a run."""
+
+    def __init__(self, callback: Any, resumed: Mapping[str, Any]) -> None:
+        self._callback = callback
+        self._judge = [callback.monitor, callback.mode]
+        self._record: dict[str, Any] | None = None
+        if (earlier := resumed.get("best")) and earlier["judge"] == self._judge:
+            self._record = {"state_dict": resumed["state_dict"], **earlier}
+
+    @property
+    def weights(self) -> Any:
+        return self._record and self._record["state_dict"]
+
+    def note_saved(self, checkpoint: Mapping[str, Any], path: Any) -> None:
+        callback = self._callback
+        if str(path) != callback.best_model_path:
+            return
+        score = float(callback.best_model_score)
+        if self._record:
+            gain = score - self._record["score"]
+            if not (gain < 0 if callback.mode == "min" else gain > 0):
+                return
+        weights = copy.copy(checkpoint["state_dict"])
+        for name, value in weights.items():
+            weights[name] = value.to("cpu", copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
+        step = checkpoint["global_step"]
+        self._record = {"judge": self._judge, "score": score, "global_step": step, "state_dict": weights}
+
+    def record(self, own: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Return the entry of a checkpoint whose weights are `own`. It does not repeat those."""
+        if self._record is None:
+            return None
+        figures = {key: value for key, value in self._record.items() if key != "state_dict"}
+        is_own = self.weights.keys() == own.keys() and all(map(_is_same, self.weights.values(), own.values()))
+        return figures if is_own else figures | {"state_dict": plain_weights(self.weights)}
+
+
+def _is_same(kept: Any, now: Any) -> bool:
+    return torch.is_tensor(kept) and kept.layout is torch.strided and torch.equal(kept, now.cpu())

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from roundel._data.schema import find
 from roundel._fit.parameters.fields import parameter, with_accessors
-from roundel._fit.prediction.outputs import VECTOR, describe_outputs
-from roundel._fit.prediction.predictor import Network
+from roundel._fit.prediction.predictor import VECTOR, Network, describe_outputs
 from roundel._fit.tensors import TensorSpec
 from roundel._frameworks.lightning.packages import package_of
 from roundel._frameworks.lightning.plain import Caller

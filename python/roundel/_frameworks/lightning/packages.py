@@ -1,10 +1,11 @@
 """Lightning comes as two packages whose classes do not mix, so ours are mixins that join either on demand."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 NAMES = ("lightning.pytorch", "pytorch_lightning")
@@ -49,3 +50,16 @@ def derive(package: str, mixin: type, base: str) -> Any:
     """Return the class that is `mixin` on top of the package's `base`."""
     members = {"__module__": mixin.__module__, "__doc__": mixin.__doc__, "_package": package}
     return type(mixin.__name__, (mixin, find(package, base)), members)
+
+
+@contextlib.contextmanager
+def around(obj: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Within this context, the method calls `replacement` with the original and then its own arguments."""
+    before = vars(obj).get(name)
+    vars(obj)[name] = functools.partial(replacement, getattr(obj, name))
+    try:
+        yield
+    finally:
+        del vars(obj)[name]
+        if before is not None:
+            vars(obj)[name] = before

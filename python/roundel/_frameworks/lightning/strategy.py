@@ -17,8 +17,7 @@ from roundel._frameworks.lightning import hooks, legacy, logged
 from roundel._frameworks.lightning.environment import RoundelEnvironment
 from roundel._frameworks.lightning.feeds import Feed, Rows, Share, feed_from, share_in, unpadded
 from roundel._frameworks.lightning.gradients import Gradients
-from roundel._frameworks.lightning.packages import Mixin, derive, find
-from roundel._frameworks.lightning.patches import around
+from roundel._frameworks.lightning.packages import Mixin, around, derive, find
 from roundel._frameworks.lightning.rates import ScaledRates, View
 from roundel._frameworks.torch import stateful_metrics
 from roundel._frameworks.torch.per_rank import stored_buffers

@@ -27,7 +27,7 @@ class ModuleFramework(abc.ABC):
         modules.start_training(recipe.model)
         fit.check_batch_norms(modules.batch_norms(recipe.model))
         device = per_rank.choose_device(fit.plan.use_gpu)
-        with per_rank.borrowing(device), stateful_metrics.over_all_ranks():
+        with per_rank.using(device), stateful_metrics.over_all_ranks():
             torch.manual_seed(fit.plan.start.seed)  # whatever is drawn while setting up, all ranks draw
             return self._train(recipe, fit, device)
 

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from roundel._comm.compression import Compressor
 from roundel._comm.state import rank, size
-from roundel._data.device import Destination
+from roundel._data.formats import Destination
 from roundel._fit.epochs import Batch, Passes
 from roundel._fit.fit import Fit, Learnt, Saved
 from roundel._fit.state import FitState
@@ -68,14 +68,7 @@ class TorchLoop:
         fit.identify(lr_scheduler_interval=recipe.scheduler and recipe.scheduler_interval)
         if device.type != "cpu":
             self._move()
-        self._objective.construct(
-            device,
-            model=model,
-            optimizer=optimizer,
-            label_columns=self._objective.labels,
-            batch_size=plan.batch_size,
-            epochs=plan.epochs,
-        )
+        self._objective.construct(device, model, optimizer, plan)
         self._losses = nn.ModuleList(loss for loss in self._objective.losses if isinstance(loss, nn.Module))
         self._metrics = metrics.held_by(model, *recipe.users)
         metrics.count_given_state_once(self._metrics)

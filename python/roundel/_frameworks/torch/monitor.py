@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from roundel._fit.reports.logs import scalars_of
+from roundel._fit.reports.history import scalars_of
 from roundel._job.failure import InputError
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from roundel._fit.parameters import checks
+from roundel._fit.plan import Plan
 from roundel._frameworks.torch import metrics
 
 Criterion = Callable[..., Any]
@@ -53,8 +54,10 @@ class Objective:
     output_sizes: list[int] | None = None  # values per row, once a batch has been seen
     _tallies: dict[tuple[str, int, int], dict[str, metrics.Tally]] = dataclasses.field(default_factory=dict)
 
-    def construct(self, device: torch.device, **offered: Any) -> None:
+    def construct(self, device: torch.device, model: nn.Module, optimizer: Any, plan: Plan) -> None:
         """Make the losses from `loss_constructors`. Each gets those of the keywords that it takes."""
+        offered = {"model": model, "optimizer": optimizer, "label_columns": self.labels}
+        offered |= {"batch_size": plan.batch_size, "epochs": plan.epochs}
         made = []
         for constructor in self.constructors:
             takes = inspect.signature(constructor).parameters

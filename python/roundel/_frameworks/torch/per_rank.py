@@ -23,7 +23,7 @@ def choose_device(use_gpu: bool | None) -> torch.device:
 
 
 @contextlib.contextmanager
-def borrowing(device: torch.device) -> Iterator[None]:
+def using(device: torch.device) -> Iterator[None]:
     """Make `device` current. Spark reuses its workers, so that and the random state are put back after."""
     gpus = [device] if device.type == "cuda" else []
     with torch.cuda.device(device) if gpus else contextlib.nullcontext(), torch.random.fork_rng(gpus):

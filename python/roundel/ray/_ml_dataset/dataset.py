@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from roundel.ray._ml_dataset.blocks import Block, Span, share
-from roundel.ray._ml_dataset.rows import Rows
+from roundel.ray._ml_dataset.blocks import Block, Rows, Span, share
 
 if TYPE_CHECKING:
     import pandas as pd

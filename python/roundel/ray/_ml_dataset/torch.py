@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from roundel._data.loader import Loader
 from roundel._data.shard import Shard, make_loader
-from roundel.ray._ml_dataset.rows import Rows
+from roundel.ray._ml_dataset.blocks import Rows
 from roundel.ray._ml_dataset.tensors import Tensors
 
 _ROWS_AT_ONCE = 4096

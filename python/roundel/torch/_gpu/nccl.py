@@ -70,13 +70,12 @@ class Nccl:
         return list(outputs)
 
     def close(self, failed: bool) -> None:
-        """With a peer gone, kernels may never end, so they are aborted. Older torch has other names."""
-        if not failed:
+        """With a peer gone, kernels may never end, so they are aborted."""
+        if failed:
+            self._backend.abort()
+        else:
             self.side.stream.synchronize()
-        for name in ("abort", "_abort", "_shutdown") if failed else ("shutdown", "_shutdown"):
-            if end := getattr(self._backend, name, None):
-                end()
-                break
+            self._backend.shutdown()
 
     def _allreduce(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
         if not inputs:

@@ -14,7 +14,7 @@ import pytest
 
 import roundel
 import roundel.runner
-from roundel._job.cores import usable_cores
+from roundel._job.resources import usable_cores
 from support.engine_contract import EdgeContract, EngineContract, read_epoch, sum_ranks
 from support.watching import announced, listening_addresses, wait_for_end
 

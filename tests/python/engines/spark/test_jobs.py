@@ -20,7 +20,7 @@ import roundel
 import roundel.spark
 from roundel._comm import objects, state
 from roundel._engines.spark.barrier_task import Assignment, order_of_partitions
-from roundel._job import events, gpus
+from roundel._job import events, resources
 from roundel._job.reused_process import process_state
 from roundel.spark.common.backend import Backend, SparkBackend
 from support import torch_launch
@@ -217,7 +217,7 @@ def test_a_rank_learns_which_gpu_spark_gave_it(own_spark, tmp_path):
         "spark.worker.resource.gpu.discoveryScript": str(script),
     }
     own_spark("local-cluster[1,2,1024]", settings)
-    assert sorted(roundel.spark.run(lambda: os.environ[gpus.ASSIGNED], num_proc=2)) == ["4", "7"]
+    assert sorted(roundel.spark.run(lambda: os.environ[resources.ASSIGNED], num_proc=2)) == ["4", "7"]
 
 
 def test_dynamic_allocation_is_refused_by_name(own_spark):

@@ -1,10 +1,17 @@
-"""Which of its host's GPUs a worker trains on."""
+"""The cores and the GPU that a worker may use."""
 
 import os
 from collections.abc import Mapping, Sequence
 
+from roundel._comm import cgroups
+
 ASSIGNED = "ROUNDEL_ASSIGNED_GPU"  # where an engine puts the address of the GPU that it reserved for a worker
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+def usable_cores(root: str = "/") -> int:
+    """Count the cores that the scheduler allows, and no more than a container's quota pays for."""
+    return max(int(min(len(os.sched_getaffinity(0)), cgroups.cpu_quota(root))), 1)
 
 
 def reservation() -> dict[str, str]:
