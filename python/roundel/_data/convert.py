@@ -8,8 +8,8 @@ import pyarrow as pa
 from roundel._core import data as core
 from roundel._data.admit import admit
 from roundel._data.casts import dtype_name
+from roundel._data.destinations import array_maker, check_format
 from roundel._data.encoding import Encoding
-from roundel._data.formats import array_maker, check_format
 from roundel._data.layout import Output, Planner, Request
 from roundel._data.memory import UNLIMITED
 from roundel._data.profile import Profiles, add_batch, settle_codes

@@ -45,7 +45,9 @@ class HandedPart(Part):
             yield deserialize(files[path].read_buffer(size)).slice(start, stop - start)
 
 
-def hand_off(batches: Iterable[pa.RecordBatch], num_parts: int, limit: int) -> list[Part]:
+def hand_off(
+    batches: Iterable[pa.RecordBatch], num_parts: int, limit: int, folder: str | None = None
+) -> list[Part]:
     """Consecutive rows for each part, as evenly as they divide. Empty if there are no rows."""
     files = [BatchFile(os.memfd_create("roundel-rows"), "the rows for the workers")]
     written = []
@@ -56,7 +58,7 @@ def hand_off(batches: Iterable[pa.RecordBatch], num_parts: int, limit: int) -> l
         )
         for piece in cut(batch, max(_BATCH_BYTES, 4 * shared)):
             if len(files) == 1 and files[0].size + size_of(piece) + shared > limit // 2:
-                files.append(BatchFile(*open_spill_file()))
+                files.append(BatchFile(*open_spill_file(folder)))
             path = f"/proc/{os.getpid()}/fd/{files[-1].descriptor}"
             written.append(_Slice(path, *files[-1].append(piece), 0, len(piece)))
     if not written:

@@ -13,7 +13,7 @@ import numpy.typing as npt
 from roundel._core import data as core
 from roundel._data.casts import dtype_name, is_integer
 from roundel._data.contents import Contents
-from roundel._data.formats import Destination, array_maker, check_format
+from roundel._data.destinations import Destination, array_maker, check_format
 from roundel._data.layout import Planner, Request
 from roundel._data.schema import Columns
 from roundel._data.transforms import BatchTransform, RowTransform, Transforms

@@ -27,9 +27,9 @@ def _is_memory(folder: str) -> bool:
         return any(line.partition(" - ")[2].startswith(("tmpfs", "ramfs")) for line in own)
 
 
-def open_spill_file() -> tuple[int, str]:
+def open_spill_file(folder: str | None = None) -> tuple[int, str]:
     """A descriptor that the caller owns, and what messages call the file."""
-    folder = _spill_folder()
+    folder = folder or _spill_folder()
     name = f"a spill file in {folder} (ROUNDEL_SPILL_DIR chooses the folder)"
     try:
         with tempfile.TemporaryFile(prefix="roundel-", dir=folder) as file:

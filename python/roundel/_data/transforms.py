@@ -11,7 +11,7 @@ from roundel._core.data import DTYPES, RAGGED
 from roundel._data.casts import check_cast
 from roundel._data.cells import from_cells
 from roundel._data.convert import convert, one_batch
-from roundel._data.formats import import_torch
+from roundel._data.destinations import import_torch
 from roundel._data.layout import Output, Request, fit_shape
 from roundel._data.profile import Profile
 from roundel._data.schema import no_such

@@ -1,8 +1,9 @@
 """What every engine's `transform` is given, and what several of them do with it."""
 
 import collections
+import sys
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -25,12 +26,13 @@ class Predict(Protocol):
     def __call__(self, data: pa.RecordBatch | pa.Table) -> list[pa.Array]: ...
 
 
-def load_once(key: Hashable, load: Callable[[], Predict]) -> Predict:
-    """Engines reuse their processes but unpickle the function for each task, so models are kept here."""
+def load_once(key: Hashable, load: Callable[[], Predict], path: Sequence[str]) -> Predict:
+    """Engines unpickle the function for each task, so models are kept here. `path` finds their modules."""
     with _loading:
         if key not in _loaded:
             if len(_loaded) == _MAX_LOADED:
                 _loaded.popitem(last=False)
+            sys.path += [entry for entry in path if entry not in sys.path]
             _loaded[key] = load()
         _loaded.move_to_end(key)
         return _loaded[key]

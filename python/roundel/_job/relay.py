@@ -75,20 +75,24 @@ class Relay:
         self._inbox = inbox
         self._greet = greet
         names = [] if loopback_only else settings.interfaces(interfaces)
-        self._gate = _core.Gate(self.secret.encode(), loopback_only, names, ports=[*settings.port_range()])
-        self.address: str = self._gate.address
+        gate = _core.Gate(self.secret.encode(), loopback_only, names, ports=[*settings.port_range()])
+        self._gate: _core.Gate | None = gate
+        self.address: str = gate.address
         self._channels: list[Channel] = []
-        self._acceptor = threading.Thread(target=self._accept, name="roundel-relay", daemon=True)
+        self._acceptor = threading.Thread(target=self._accept, args=[gate], name="roundel-relay", daemon=True)
         self._acceptor.start()
 
     def close(self) -> None:
-        self._gate.close()
-        self._acceptor.join()
+        """It lets go of its descriptors, since a traceback may keep this object for long."""
+        gate, self._gate = self._gate, None
+        if gate is not None:
+            gate.close()
+            self._acceptor.join()
         for channel in self._channels:
             channel.close()
 
-    def _accept(self) -> None:
-        while (line := self._gate.accept()) is not None:
+    def _accept(self, gate: _core.Gate) -> None:
+        while (line := gate.accept()) is not None:
             channel = Channel(*line)
             self._channels = [*(old for old in self._channels if old.socket.fileno() >= 0), channel]
             threading.Thread(target=self._serve, args=(channel,), name="roundel-relay", daemon=True).start()

@@ -100,3 +100,39 @@ def arm_before_init(trap):
         return crew(TrappedTask(task.call, task.shard, trap), *args, **kwargs)
 
     api.TaskCrew = engine.TaskCrew = trapped
+
+
+class TrappedLoss:
+    """A fit's loss. A worker that unpickles it arms the trap."""
+
+    def __init__(self, trap, steps_in_an_epoch):
+        self.trap, self.steps_in_an_epoch = trap, steps_in_an_epoch
+
+    def __setstate__(self, fields):
+        vars(self).update(fields)
+        trap = self.trap
+        if trap is None or "HOROVOD_RANK" not in os.environ:
+            return
+        trap.arm(rank := int(os.environ["HOROVOD_RANK"]))
+        if trap.scenario.phase == "collective" and rank == trap.trigger:
+            step = self.steps_in_an_epoch * 2 + trap.draw().randrange(self.steps_in_an_epoch)
+            self.compute = trap.firing_before(self.compute, step)
+
+    def __call__(self, outputs, labels):
+        return self.compute(outputs, labels)
+
+    def compute(self, outputs, labels):
+        return ((outputs.flatten() - labels.flatten()) ** 2).mean()
+
+
+def fit_wide_model(size, folder, to_frame=lambda rows: rows):
+    """On a driver: check a fit against one process. Its gradients outweigh all else that the hosts send."""
+    from torch import nn
+
+    from support.estimators import RATE, Witness, make_rows
+
+    witness, rows = Witness(folder), make_rows(163)
+    layers = [nn.Linear(3, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 1)]
+    witness.model.layers = nn.Sequential(*layers)
+    fitted = roundel.TorchEstimator(**witness.settings(num_proc=size, scale_lr=False)).fit(to_frame(rows))
+    witness.assert_equals_one_process(fitted, rows, RATE)

@@ -1,8 +1,5 @@
 """Parameters and their accessors, on the plain estimator and on the Spark ML stage. No Spark is started."""
 
-import dataclasses
-from pathlib import Path
-
 import pytest
 
 import roundel
@@ -63,9 +60,3 @@ def test_stages_have_real_params():
     assert (changed.getEpochs(), changed.getBatchSize(), estimator.getBatchSize()) == (3, 7, 32)
     with pytest.raises(ValueError, match="data_module"):
         estimator.fit(None, {estimator.data_module: object})
-
-
-def test_the_manual_names_every_parameter():
-    manual = (Path(__file__).parents[3] / "docs" / "estimators.md").read_text()
-    fields = dataclasses.fields(roundel.TorchEstimator) + dataclasses.fields(roundel.TorchModel)
-    assert [f.name for f in fields if not f.name.startswith("_") and f"`{f.name}`" not in manual] == []

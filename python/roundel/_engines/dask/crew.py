@@ -2,6 +2,7 @@
 
 import collections
 import math
+import os
 import pickle
 import time
 from collections.abc import Callable, Sequence
@@ -26,6 +27,7 @@ from roundel._job.reused_process import project_path
 from roundel._job.task import Task
 
 _CHECK_SECONDS = 1.0
+_THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")  # a nanny sets each to 1
 
 
 class DaskCrew(TaskCrew):
@@ -35,7 +37,8 @@ class DaskCrew(TaskCrew):
         self, task: Task, client: Client, size: int, tables: list[Any], sizes: list[int], repeatable: bool
     ) -> None:
         assert task.shard is not None
-        self._client, self._limit = client, task.shard.memory_limit
+        self._client = client
+        self._limit = task.shard.memory_limit or os.environ.get("ROUNDEL_MEMORY_LIMIT") or None
         holders = client.who_has(tables)
         homes = [min(holders.get(table.key, ()), default=None) for table in tables]
         self._found: dict[str, Whereabouts] = client.run(whereabouts)
@@ -58,7 +61,9 @@ class DaskCrew(TaskCrew):
         self._watch(lambda: all(table.done() for own in self._tables for table in own))
         for host, address in self._addresses.items():
             keys = [[table.key for table in self._tables[rank]] for rank in host.ranks]
-            order = Order(host.ranks[0], keys, self._limit, relay.address, relay.secret)
+            beside = sum(len(each.ranks) for each in self._addresses if each.name == host.name)
+            folder = os.environ.get("ROUNDEL_SPILL_DIR")
+            order = Order(host.ranks[0], keys, self._limit, beside, folder, relay.address, relay.secret)
             self._hosting[host] = self._client.submit(host_ranks, order, workers=[address], pure=False)
         self._watch(lambda: len(supervisor.agents) == len(self._addresses), settings.start_timeout())
         super().wait()
@@ -76,11 +81,14 @@ class DaskCrew(TaskCrew):
     def _await_hosts(self, test: Callable[[AgentHandle], bool]) -> None:
         """A host answers once it has put its rows aside, which may take any time."""
         self._watch(self._all(test))
+
+    def _start(self) -> None:
         self._tables.clear()
+        super()._start()
 
     def _process_on(self, host: Host) -> tuple[list[str], str, dict[str, str]]:
         own = self._found[self._addresses[host]]
-        env = {"OMP_NUM_THREADS": str(max(own.threads // len(host.ranks), 1))}
+        env = dict.fromkeys(_THREAD_COUNTS, str(max(own.threads // len(host.ranks), 1)))
         sharers = [
             each for each in self._found.values() if (each.network, each.gpu) == (own.network, own.gpu)
         ]

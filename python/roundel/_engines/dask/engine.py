@@ -1,21 +1,25 @@
 """The engine for Dask DataFrames."""
 
+import contextlib
 import functools
 import hashlib
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
 import dask
 import pyarrow as pa
 from dask.dataframe.utils import make_meta
-from distributed import Client, get_client
+from distributed import Client, get_client, secede
 
 from roundel._comm import settings
 from roundel._data import sources
+from roundel._data.cells import pandas_names
 from roundel._engines.dask.crew import DaskCrew
 from roundel._job import checks
 from roundel._job.engine import Crew, Engine, Source, Workers
 from roundel._job.prediction import Predict, extended, load_once
+from roundel._job.reused_process import project_path
 from roundel._job.task import Task
 from roundel._pickling import Pickled
 
@@ -26,23 +30,29 @@ class DaskEngine(Engine):
     def schema(self, source: Source) -> pa.Schema:
         """pandas does not say what a column of objects holds, so the first partition with rows is asked."""
         df = source.df
-        if any(dtype.name in ("object", "category") for dtype in df.dtypes):
-            for partition in df.to_delayed():
-                if (schema := dask.delayed(_schema_of)(partition).compute()) is not None:
-                    return schema
-        return sources.schema_of(make_meta(df))
+        unknown = [label for label, dtype in df.dtypes.items() if dtype.name in ("object", "category")]
+        schema = sources.schema_of(make_meta(df))
+        partitions, count = df[unknown].to_delayed() if unknown else [], 1
+        while partitions:
+            asked, partitions, count = partitions[:count], partitions[count:], count * 8
+            for found in filter(None, dask.compute(*map(dask.delayed(_schema_of), asked))):
+                return pa.schema(found.field(f.name) if f.name in found.names else f for f in schema)
+        return schema
 
     def start(self, task: Task, source: Source, workers: Workers) -> Crew:
         """The partitions become Arrow tables, which Dask keeps and spills until the ranks have them."""
         assert task.shard is not None
         client, columns = _client(), task.shard.columns
-        size = checks.count_or("num_proc", workers.count, lambda: len(client.nthreads()))
-        convert = dask.delayed(functools.partial(sources.to_table, columns=columns), "roundel-arrow")
-        tables = client.compute(list(map(convert, _projected(source.df, columns).to_delayed())))
-        sizes = client.gather(client.map(len, tables))
+        count = None if workers.count is None else checks.check_count("num_proc", workers.count)
+        partitions = client.compute(_projected(source.df, columns).to_delayed())
+        tables = client.map(sources.to_table, partitions, columns=columns, key=f"roundel-{uuid.uuid4()}")
+        del partitions
+        lengths = client.map(len, tables)
+        client.wait_for_workers(1, settings.start_timeout())  # an adaptive cluster grows once it has tasks
+        sizes = client.gather(lengths)
         if not any(sizes):
             raise ValueError("the data has zero rows")
-        return DaskCrew(task, client, size, tables, sizes, workers.repeatable)
+        return DaskCrew(task, client, count or len(client.nthreads()), tables, sizes, workers.repeatable)
 
     def transform(self, source: Source, predict: Predict) -> Any:
         """It is lazy, and needs no client."""
@@ -50,32 +60,35 @@ class DaskEngine(Engine):
         key = hashlib.sha256(pickled.data).hexdigest()
         model = dask.delayed(pickled, name=f"roundel-model-{key}", traverse=False)  # once in the graph
         meta = extended(make_meta(source.df), fields, [pa.array([], field.type) for field in fields])
-        return source.df.map_partitions(_roundel_predict, model, key, meta=meta, enforce_metadata=False)
+        function = functools.partial(_roundel_predict, key=key, path=project_path())
+        return source.df.map_partitions(function, model, meta=meta, enforce_metadata=False)
 
 
 def _client() -> Client:
+    with contextlib.suppress(ValueError):
+        secede()  # within a task, the job may need its thread
     try:
-        client = get_client()
+        return get_client()
     except ValueError:
         raise ValueError(
             "a Dask DataFrame is read on a cluster, and there is no client: "
             "make a dask.distributed.Client first, or pass df.compute()"
         ) from None
-    client.wait_for_workers(1, settings.start_timeout())
-    return client
 
 
 def _projected(df: Any, columns: Sequence[str] | None) -> Any:
-    labels = {str(label): label for label in df.columns}
-    return df if columns is None else df[[labels[name] for name in sources.needed(columns, list(labels))]]
+    if columns is None:
+        return df
+    wanted = sources.needed(columns, pandas_names(make_meta(df)))  # a level of the index may be among them
+    return df[[label for label in df.columns if str(label) in wanted]]
 
 
 def _schema_of(partition: Any) -> pa.Schema | None:
     return sources.schema_of(partition) if len(partition) else None
 
 
-def _roundel_predict(partition: Any, model: Pickled, key: str) -> Any:  # the name shows in Dask's dashboard
-    predict = load_once(key, model.open)
+def _roundel_predict(partition: Any, model: Pickled, key: str, path: list[str]) -> Any:
+    predict = load_once(key, model.open, path)
     return extended(partition, predict.fields, predict(sources.to_table(partition, predict.columns)))
 
 

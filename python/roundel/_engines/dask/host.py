@@ -26,6 +26,7 @@ from roundel._engines.local import agent
 from roundel._engines.local.agent_handles import AgentProcess
 from roundel._engines.local.crew import PROGRAM
 from roundel._engines.local.processes import python_command
+from roundel._job.failure import Failure
 
 
 class Whereabouts(NamedTuple):
@@ -56,7 +57,9 @@ class Order:
 
     first_rank: int
     tables_by_rank: Sequence[Sequence[Any]] = dataclasses.field(repr=False)
-    memory_limit: int | str | None
+    memory_limit: int | str | None  # of each rank
+    ranks_on_machine: int
+    spill_folder: str | None
     relay: str
     secret: str = dataclasses.field(repr=False)
 
@@ -70,8 +73,15 @@ def host_ranks(order: Order) -> None:
             contextlib.closing(Channel.dial(order.relay, order.secret.encode(), DIAL_SECONDS))
         )
         driver.send(Message("agent", rank=order.first_rank))
-        limit = resolve_limit(order.memory_limit) // len(order.tables_by_rank)
-        parts = [hand_off(_batches(worker, keys), 1, limit) for keys in order.tables_by_rank]
+        limit = resolve_limit(order.memory_limit) // (1 if order.memory_limit else order.ranks_on_machine)
+        try:
+            parts = [
+                hand_off(_batches(worker, keys), 1, limit, order.spill_folder)
+                for keys in order.tables_by_rank
+            ]
+        except Exception as error:
+            driver.send(Failure.from_exception(order.first_rank, error).message())
+            return
         child = AgentProcess(python_command(sys.executable, agent.__name__))
         stack.callback(child.end)
         if child.await_greeting():

@@ -1,11 +1,9 @@
 """The engine for Ray Datasets."""
 
 import dataclasses
-import functools
-import sys
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import ray
@@ -24,9 +22,6 @@ from roundel._job.prediction import Predict, extended, load_once
 from roundel._job.reused_process import project_path
 from roundel._job.run import run_job
 from roundel._job.task import ShardOptions, Task
-
-if TYPE_CHECKING:
-    from ray.data import Dataset
 
 T = TypeVar("T")
 
@@ -62,11 +57,15 @@ class RayEngine(Engine):
         homes = datasets.homes_of(blocks) if is_local else None
         strategy = "SPREAD" if len({*(homes or ())} - {None}) > 1 else "PACK"
         team = Team(placement.Demand(resources, size, strategy=strategy), options)
-        parts = [
-            BlockPart([Slice(i, blocks[i].ref, start, stop) for i, start, stop in own], task.shard.columns)
-            for own in assign(sizes, homes, team.nodes, task.shard.balance)
-        ]
-        return RayCrew(team, task, parts)
+        try:
+            parts = [
+                BlockPart([Slice(i, blocks[i].ref, *rows) for i, *rows in own], task.shard.columns)
+                for own in assign(sizes, homes, team.nodes, task.shard.balance)
+            ]
+            return RayCrew(team, task, parts)
+        except BaseException as error:
+            team.abort(error)
+            raise
 
     def transform(self, source: Source, predict: Predict) -> Dataset:
         """It runs as tasks. A pool of actors would hold CPUs that earlier steps, or a later fit, may need."""
@@ -76,10 +75,10 @@ class RayEngine(Engine):
             types = (each if isinstance(each, pa.DataType) else pa.null() for each in known.types)
             fields = [*zip(known.names, types, strict=True), *predict.fields]
             return ray.data.from_arrow(pa.Table.from_batches([], pa.schema(fields)))
-        key, fetch = uuid.uuid4(), functools.partial(_fetch, ray.put(RayPickled(predict)), project_path())
+        key, ref, path = uuid.uuid4(), ray.put(RayPickled(predict)), project_path()
 
         def roundel_predict(block: Any) -> Any:  # the name shows in Ray's progress bars
-            loaded = load_once(key, fetch)
+            loaded = load_once(key, lambda: ray.get(ref).open(), path)
             return extended(block, loaded.fields, loaded(read_block(block, loaded.columns)))
 
         # With no format a block comes as it is, so only its features are converted.
@@ -97,17 +96,12 @@ def with_gpus(options: RayBackend, use_gpu: bool | None) -> RayBackend:
     return on_gpus if is_enough else options
 
 
-def _fetch(ref: Any, path: list[str]) -> Any:
-    sys.path += [entry for entry in path if entry not in sys.path]
-    return ray.get(ref).open()
-
-
 ENGINE = RayEngine()
 
 
 def run_on_dataframe(
     fn: Callable[..., T],
-    df: "Dataset",
+    df: Dataset,
     args: Iterable[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     num_proc: int | None = None,

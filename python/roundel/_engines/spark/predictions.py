@@ -17,6 +17,7 @@ from pyspark.sql.types import ArrayType, NullType, StructField, StructType, User
 from roundel._engines.spark.artifacts import for_executors
 from roundel._engines.spark.layout import arrow_schema, choose
 from roundel._job.prediction import Predict, load_once
+from roundel._job.reused_process import project_path
 from roundel._pickling import Pickled
 
 Load = Callable[[], Predict]
@@ -25,9 +26,8 @@ Load = Callable[[], Predict]
 def append_predictions(df: DataFrame, predictor: Predict) -> DataFrame:
     """Return `df` with the predictor's columns after its own."""
     pickled = Pickled(predictor)
-    load = functools.partial(
-        load_once, hashlib.sha256(pickled.data).digest(), for_executors(pickled, df.sparkSession).open
-    )
+    key, sent = hashlib.sha256(pickled.data).digest(), for_executors(pickled, df.sparkSession)
+    load = functools.partial(load_once, key, sent.open, project_path())
     added = StructType([StructField(field.name, from_arrow_type(field.type)) for field in predictor.fields])
     # Arrow UDFs came with Spark 4.1. They take columns by name, in which Spark ignores case.
     folded = collections.Counter(name.lower() for name in df.columns)

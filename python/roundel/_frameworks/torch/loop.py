@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from roundel._comm.compression import Compressor
 from roundel._comm.state import rank, size
-from roundel._data.formats import Destination
+from roundel._data.destinations import Destination
 from roundel._fit.epochs import Batch, Passes
 from roundel._fit.fit import Fit, Learnt, Saved
 from roundel._fit.state import FitState

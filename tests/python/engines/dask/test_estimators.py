@@ -58,3 +58,13 @@ def test_categories_that_each_partition_finds_for_itself_get_the_same_codes(dask
         ("b", 2),
         ("c", 4),
     ]
+
+
+def test_a_model_whose_class_is_only_on_the_drivers_path_predicts(dask_client, monkeypatch, tmp_path):
+    (tmp_path / "doubling.py").write_text(
+        "import torch\nclass Double(torch.nn.Module):\n    def forward(self, x): return 2 * x\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    doubling = model().setModel(__import__("doubling").Double())
+    predicted = doubling.transform(dd.from_pandas(pd.DataFrame({"x": [1.0, 2]}), npartitions=2))
+    assert predicted["y__output"].compute().tolist() == [2, 4]

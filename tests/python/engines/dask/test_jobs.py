@@ -79,6 +79,8 @@ def test_no_row_reaches_the_driver_and_none_is_left_on_the_workers(dask_client, 
     sums = roundel.run_on_dataframe(lambda shard: sum(ids(shard)), df, num_proc=3, memory_limit="1MB")
     assert sum(sums) == sum(range(5 * 10**5))
     assert sum(dask_client.run(sent_to_clients).values()) - before < 10**5
+    df.compute()
+    assert sum(dask_client.run(sent_to_clients).values()) - before > 10**6
     wait_until(lambda: not any(dask_client.has_what().values()))
 
 
@@ -124,6 +126,42 @@ def test_the_ranks_of_a_dead_worker_end_with_it(dask_client, tmp_path):
     wait_for_end(announced(tmp_path, 2))
     wait_until(lambda: len(dask_client.nthreads().keys() - {address}) == 2, timeout=120)
     assert run(sum_ranks, num_proc=2) == [3, 3]
+
+
+def test_a_level_of_the_index_is_a_column(dask_client):
+    df = dd.from_pandas(pd.DataFrame({"id": range(5), "x": 1.0}).set_index("id"), npartitions=2)
+    assert roundel.run_on_dataframe(ids, df, num_proc=1, columns=["id"]) == [list(range(5))]
+
+
+def test_a_worker_that_cannot_put_its_rows_aside_says_why(dask_client, monkeypatch, tmp_path):
+    monkeypatch.setenv("ROUNDEL_SPILL_DIR", str(tmp_path / "missing"))
+    monkeypatch.setenv("ROUNDEL_MEMORY_LIMIT", "1kB")
+    with pytest.raises(roundel.WorkerError, match=r"cannot create a spill file in \S+missing"):
+        roundel.run_on_dataframe(ids, frame([range(1000)]), num_proc=1)
+
+
+def test_a_task_can_run_a_job_that_needs_its_thread(dask_client):
+    def job():
+        return roundel.run_on_dataframe(ids, frame([[1], [2]]), num_proc=2)
+
+    assert sorted(dask_client.submit(job).result(120)) == [[1], [2]]
+
+
+def test_the_ranks_have_their_workers_threads_in_every_library(dask_client):
+    names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+    dask_client.run(lambda dask_worker: setattr(dask_worker.state, "nthreads", 3))
+    try:
+        assert run(lambda: [os.environ[name] for name in names]) == [["3"] * 3]
+    finally:
+        dask_client.run(lambda dask_worker: setattr(dask_worker.state, "nthreads", 1))
+
+
+@pytest.mark.exhaustive
+def test_an_adaptive_cluster_grows_from_no_workers():
+    with distributed.LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address=None) as cluster:
+        cluster.adapt(minimum=0, maximum=1)
+        with distributed.Client(cluster):
+            assert roundel.run_on_dataframe(lambda shard: shard.num_rows, frame([[1], [2]])) == [2]
 
 
 def test_a_frame_without_a_client_is_refused():

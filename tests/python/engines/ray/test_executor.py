@@ -7,6 +7,7 @@ import stat
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -196,7 +197,7 @@ executor = RayExecutor(RayExecutor.create_settings(), num_workers=2)
 executor.start()
 executor.run(lambda: announce({str(tmp_path)!r}) or time.sleep(600))
 """
-    env = {**os.environ, "PYTHONPATH": os.path.dirname(os.path.dirname(__file__))}
+    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
     with subprocess.Popen([sys.executable, "-c", program], env=env) as driver:
         try:
             workers = announced(tmp_path, 2)
