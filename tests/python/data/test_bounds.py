@@ -11,8 +11,6 @@ from roundel._data import sources, spill
 from roundel._data.admit import admit_in_slices
 from support.shards import whole
 
-pytestmark = pytest.mark.oldest
-
 LIMIT = 1 << 20
 TEXTS = ["short", None] * 2000 + ["x" * 2000, "y" * 2000] * 2000
 

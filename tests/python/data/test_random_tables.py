@@ -4,13 +4,10 @@ import random
 
 import numpy as np
 import pyarrow as pa
-import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from roundel import Shard
-
-pytestmark = pytest.mark.oldest
 
 FILL, PAD = 1, 0
 NUMBERS = [

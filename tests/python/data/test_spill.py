@@ -18,8 +18,6 @@ from roundel import Shard
 from roundel._data.memory import default_limit, resolve_limit
 from support.shards import ids_of, numbered
 
-pytestmark = pytest.mark.oldest
-
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):

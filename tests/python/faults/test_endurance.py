@@ -13,6 +13,8 @@ from roundel._comm import state
 from support.ranks import run_ranks
 
 TRANSPORTS = pytest.mark.parametrize("transport", ["shm", "tcp"])
+MOSTLY_TCP = pytest.mark.parametrize("transport", [pytest.param("shm", marks=pytest.mark.exhaustive), "tcp"])
+MOSTLY_SHM = pytest.mark.parametrize("transport", ["shm", pytest.param("tcp", marks=pytest.mark.exhaustive)])
 COLLECTIVES = int(os.environ.get("SOAK_COLLECTIVES", 3000))
 SLACK = 1 << 20  # a byte lost in each of a million calls would show
 
@@ -45,7 +47,7 @@ def test_mixed_collectives_leave_memory_threads_and_descriptors_flat(transport):
     run_ranks(work, 2, env={"ROUNDEL_TRANSPORT": transport}, timeout=120 + COLLECTIVES / 300)
 
 
-@TRANSPORTS
+@MOSTLY_SHM
 def test_200_rounds_of_init_and_shutdown_leave_them_flat(transport):
     def work(rank, size):
         def once():
@@ -60,7 +62,7 @@ def test_200_rounds_of_init_and_shutdown_leave_them_flat(transport):
     run_ranks(work, 2, env={"ROUNDEL_TRANSPORT": transport}, init=False)
 
 
-@TRANSPORTS
+@MOSTLY_TCP
 def test_32_ranks_start_reduce_and_stop(transport):
     def work(rank, size):
         draw = random.Random(0)

@@ -10,10 +10,10 @@ import pytest
 
 DEMO = Path(__file__).parents[3] / "examples" / "demo.py"
 
-# CI's `make demo` runs it on Spark.
-ON_SPARK = pytest.param("Spark workers", marks=[pytest.mark.spark, pytest.mark.exhaustive])
+ON_SPARK = pytest.param("Spark workers", marks=pytest.mark.spark)
 
 
+@pytest.mark.exhaustive  # CI runs `make demo`
 @pytest.mark.parametrize("engine", [ON_SPARK, "local processes"])
 def test_the_demo_says_where_it_trains_and_reaches_94_percent(tmp_path, engine):
     env = dict(os.environ)

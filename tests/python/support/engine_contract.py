@@ -68,8 +68,11 @@ class EngineContract:
 
     def pytest_generate_tests(self, metafunc):
         if "transport" in metafunc.fixturenames:
+            quick = [(2, "tcp"), (self.slots, "shm")]
             groups = [(size, kind) for size in range(2, self.slots + 1) for kind in ("shm", "tcp")]
-            metafunc.parametrize(("size", "transport"), [(1, "shm"), *groups])
+            further = [each for each in [(1, "shm"), *groups] if each not in quick]
+            exhaustive = [pytest.param(*each, marks=pytest.mark.exhaustive) for each in further]
+            metafunc.parametrize(("size", "transport"), [*quick, *exhaustive])
 
     def test_every_row_is_seen_once_in_equal_steps(self, engine, monkeypatch, size, transport):
         if transport == "tcp":

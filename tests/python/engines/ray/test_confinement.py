@@ -3,12 +3,9 @@
 import os
 from pathlib import Path
 
-import pytest
 import ray
 
 from support import loopback
-
-pytestmark = pytest.mark.oldest
 
 
 def test_the_driver_and_the_workers_have_only_loopback(ray_cluster):

@@ -17,7 +17,7 @@ from support.frameworks import RATE
 from support.lit import Line, fit
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # workers cannot import the tests
-pytestmark = [pytest.mark.usefixtures("forked"), pytest.mark.oldest]
+pytestmark = pytest.mark.usefixtures("forked")
 
 
 class Busy(Line):
