@@ -48,6 +48,10 @@ $(VENV)/.requirements: $(VENV)/.base requirements-dev.txt
 	@scripts/install-requirements $(VENV) requirements-dev.txt
 	@touch $@ $(VENV)/.spark
 
+$(VENV)/.models: $(VENV)/.requirements scripts/fetch-models
+	@scripts/fetch-models
+	@touch $@
+
 $(VENV)/.compat: $(VENV)/.requirements compat/pyproject.toml
 	$(PIP) install --no-deps --no-build-isolation -e compat
 	@touch $@
@@ -96,11 +100,11 @@ build-tests: build/cpp/build.ninja
 test-cpp: build-tests
 	build/cpp/tests/cpp/roundel_tests --gtest_brief=1
 
-test: system-packages build build-oldest test-cpp
+test: system-packages build build-oldest $(VENV)/.models test-cpp
 	$(BIN)/python $(PYTEST) -m "not exhaustive"
 	$(OLDEST_PYTHON) $(PYTEST) --oldest -m "oldest and not exhaustive"
 
-test-all: system-packages build build-oldest test-cpp
+test-all: system-packages build build-oldest $(VENV)/.models test-cpp
 	$(BIN)/python $(PYTEST)
 	$(OLDEST_PYTHON) $(PYTEST) --oldest
 

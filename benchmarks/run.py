@@ -29,6 +29,7 @@ SCRIPTS = {
     "tenfold": ["tenfold.py"],
     "lightning_step": ["lightning_step.py"],
     "keras_step": ["keras_step.py"],
+    "raw_columns": ["raw_columns.py"],
     "loader": ["loader.py"],
     "spill": ["spill.py"],
     "bounds": ["bounds.py"],

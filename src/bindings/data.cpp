@@ -9,6 +9,8 @@
 
 #include "bindings/areas.h"
 #include "bindings/data_batches.h"
+#include "bindings/data_steps.h"
+#include "bindings/exported.h"
 #include "bindings/gil.h"
 #include "data/identity/hash.h"
 #include "data/identity/tally.h"
@@ -24,27 +26,6 @@ namespace roundel::bindings {
 namespace {
 
 using Counts = std::vector<std::int64_t>;
-
-/// Keeps an array exported through `__arrow_c_array__` alive while its view is in use.
-class Exported {
- public:
-  explicit Exported(nb::handle array) : capsules_(array.attr("__arrow_c_array__")()) {}
-
-  data::Column column() const {
-    return data::import_column(*pointer<ArrowSchema>(0, "arrow_schema"),
-                               *pointer<ArrowArray>(1, "arrow_array"));
-  }
-
- private:
-  template <typename T>
-  const T* pointer(int index, const char* name) const {
-    const void* found = PyCapsule_GetPointer(nb::object(capsules_[index]).ptr(), name);
-    if (found == nullptr) throw nb::python_error();
-    return static_cast<const T*>(found);
-  }
-
-  nb::object capsules_;
-};
 
 // Whether more than `levels` lists, dicts or arrays of objects lie within each other here.
 bool nests_deeper(nb::handle value, int levels) {
@@ -220,6 +201,7 @@ void bind_data(nb::module_& module) {
   bind_plans(module);
   bind_identity(module);
   bind_batches(module);
+  bind_steps(module);
 }
 
 }  // namespace roundel::bindings

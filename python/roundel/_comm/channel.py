@@ -6,6 +6,7 @@ Nothing here unpickles, and nothing large is imported, so that a process can sta
 import contextlib
 import json
 import math
+import mmap
 import os
 import select
 import socket
@@ -20,6 +21,8 @@ from roundel._core import Tls, dial
 from roundel._errors import HorovodInternalError
 
 Blob = bytes | bytearray | memoryview
+
+MAPPED_BYTES = 128 << 10  # a blob of this size has pages of its own, which can be given back one by one
 
 _LENGTH = struct.Struct("<I")
 _FIRST_MESSAGE_BYTES = 1 << 20
@@ -49,12 +52,14 @@ class Message:
     def read(read_into: Callable[[memoryview], int], limit: float = math.inf) -> "Message | None":
         """Read one message of at most `limit` bytes, or return None if the stream ends before it does."""
 
-        def read_exactly(size: int) -> bytearray:
+        def read_exactly(size: int) -> Blob:
             nonlocal limit
             if size > limit:
                 raise ValueError(f"a message claims to have {size} bytes more")
             limit -= size
-            data = bytearray(size)
+            data = (
+                bytearray(size) if size < MAPPED_BYTES else memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+            )
             rest = memoryview(data)
             while rest:
                 count = read_into(rest)
@@ -65,7 +70,7 @@ class Message:
 
         try:
             (length,) = _LENGTH.unpack(read_exactly(_LENGTH.size))
-            kind, sizes, fields = json.loads(read_exactly(length))
+            kind, sizes, fields = json.loads(bytes(read_exactly(length)))
             return Message(kind, [read_exactly(size) for size in sizes], **fields)
         except EOFError:
             return None

@@ -1,7 +1,7 @@
 """A rank's rows and all that the ranks have agreed about them, and the collective steps that build this."""
 
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -137,13 +137,20 @@ class Builder:
 def recoded(contents: Contents, encoding: Encoding) -> Steps[Contents]:
     """The same rows on the same ranks, in the types that `encoding` gives them."""
     changed = {(field.name, *path) for field in contents.schema for path in encoding.changes(field)}
+    return mapped(contents, encoding.apply, changed)
+
+
+def mapped(
+    contents: Contents, function: Callable[[pa.RecordBatch], pa.RecordBatch], changed: Set[tuple[str, ...]]
+) -> Steps[Contents]:
+    """The same rows on the same ranks, after a function that changes the leaves at these paths."""
     if not changed:
         return contents
     contents.reservoir.make_room(contents.reservoir.resident)
     builder = Builder(
         contents.limit, {path: p for path, p in contents.profiles.items() if path not in changed}
     )
-    builder.add(map(encoding.apply, contents.batches()))
+    builder.add(map(function, contents.batches()))
     result = yield from builder.finish(contents.peers, contents.balanced)
     result.check = contents.check
     return result

@@ -16,6 +16,8 @@ from roundel._data.profile import Profiles, add_batch, settle_codes
 from roundel._data.schema import Columns, choose, conform, unify
 from roundel._data.spill import open_spill_file
 
+Change = Callable[[pa.RecordBatch], pa.RecordBatch] | None
+
 
 def pack(
     outputs: list[Output],
@@ -46,7 +48,7 @@ def one_batch(outputs: list[Output], batches: list[pa.RecordBatch]) -> dict[str,
 
 
 def prepare(
-    data: pa.Table | pa.RecordBatch, request: Request, encoding: Encoding | None = None
+    data: pa.Table | pa.RecordBatch, request: Request, encoding: Encoding | None = None, steps: Change = None
 ) -> tuple[list[Output], list[pa.RecordBatch]]:
     """The layout that `request` asks for, and the batches that `one_batch` packs into it."""
     check_format("numpy", [dtype_name(dtype) for dtype in request.dtypes.values() if dtype is not None])
@@ -56,6 +58,7 @@ def prepare(
     chunks = data.to_batches() if isinstance(data, pa.Table) else [data]
     chunks = chunks or [pa.RecordBatch.from_pylist([], data.schema)]
     batches = [encoding.apply(admit(batch)) for batch in chunks]
+    batches = batches if steps is None else list(map(steps, batches))
     schema = unify(("the table", batch.schema) for batch in batches)
     batches = [conform(batch, schema) for batch in batches]
 
@@ -68,9 +71,13 @@ def prepare(
 
 
 def convert(
-    data: pa.Table | pa.RecordBatch, request: Request, encoding: Encoding | None = None
+    data: pa.Table | pa.RecordBatch, request: Request, encoding: Encoding | None = None, steps: Change = None
 ) -> dict[str, Any]:
-    return one_batch(*prepare(data, request, encoding))
+    """A loader's conversion for a whole table, in order and on this process alone.
+
+    `encoding` gives columns the codes and the units that they had in training, and `steps` come after that.
+    """
+    return one_batch(*prepare(data, request, encoding, steps))
 
 
 def to_arrays(

@@ -57,11 +57,13 @@ def kind_of(leaf: Leaf, field: pa.Field) -> str:
     return _DURATIONS if pa.types.is_duration(type) else _TIMES_OF_DAY if pa.types.is_time(type) else NUMBERS
 
 
-def _mean_the_same(was: str, now: str) -> bool:
+def check_kind(name: str, was: str, now: str) -> None:
     """A time without a zone counts as if in UTC. Beside another zone, it could as well be that zone's."""
-    if was == TIMES:
-        return now not in (NUMBERS, TEXT)
-    return was == now or {was, now} in ({_UTC, _LOCAL}, {_UTC, _ZONED})
+    is_alike = was == now or {was, now} in ({_UTC, _LOCAL}, {_UTC, _ZONED})
+    if not (now not in (NUMBERS, TEXT) if was == TIMES else is_alike):
+        raise ValueError(
+            f"column {name!r} held {was} in training, but now holds {now}: give it the type that it had"
+        )
 
 
 def _in_unit(name: str, unit: str, was: str, array: pa.Array) -> pa.Array:
@@ -147,6 +149,14 @@ class Encoding:
     units: Mapping[str, str] = dataclasses.field(default_factory=dict)
     finite: Collection[str] = ()  # Those that may hold no infinity.
 
+    def __or__(self, other: "Encoding") -> "Encoding":
+        return Encoding(
+            {**other.kinds, **self.kinds},
+            {**other.categories, **self.categories},
+            {**other.units, **self.units},
+            {*other.finite, *self.finite},
+        )
+
     def change(self, leaf: Leaf, field: pa.Field) -> Change | None:
         """What must be done to a leaf's values, if anything. Raises if they now mean something else."""
         name, was = leaf.name, self.kinds.get(leaf.name)
@@ -160,10 +170,7 @@ class Encoding:
             return partial(_as_categories, name, known)
         if is_encoded and (was, now) == (NUMBERS, TEXT):
             return partial(_as_numbers, name)
-        if not _mean_the_same(was, now):
-            raise ValueError(
-                f"column {name!r} held {was} in training, but now holds {now}: give it the type that it had"
-            )
+        check_kind(name, was, now)
         unit, trained = unit_of(leaf), self.units.get(name)
         if unit and trained and unit != trained:
             rescale = partial(_in_unit, name, unit, trained)

@@ -125,11 +125,17 @@ def leaves_of(field: pa.Field) -> Iterator[Leaf]:
     return visit(field.type, (field.name,), (), None)
 
 
-def with_values(lists: pa.Array, values: pa.Array) -> pa.Array:
-    """`lists` with `values` in place of `lists.flatten()`."""
+def innermost(array: pa.Array) -> pa.Array:
+    """The values under all its lists."""
+    return innermost(array.flatten()) if is_list(array.type) else array
+
+
+def with_values(lists: pa.Array, values: pa.Array, keeps_nulls: bool = True) -> pa.Array:
+    """`lists` with `values` in place of `lists.flatten()`. A null that is not kept is an empty list."""
     offsets = np.zeros(len(lists) + 1, np.int64)
     np.cumsum(pc.list_value_length(lists).fill_null(0).to_numpy(), out=offsets[1:])
-    return pa.LargeListArray.from_arrays(offsets, values, mask=lists.is_null() if lists.null_count else None)
+    mask = lists.is_null() if keeps_nulls and lists.null_count else None
+    return pa.LargeListArray.from_arrays(offsets, values, mask=mask)
 
 
 def _is_plain(type: pa.DataType) -> bool:

@@ -65,6 +65,7 @@ class Loader:
         device: Any = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
         cast_hint: str | None = None,
+        strings: bool = False,
     ) -> None:
         self._counts = contents.counts
         self._rank = contents.peers.rank
@@ -84,7 +85,13 @@ class Loader:
         check_format(format, list(dtypes.values()))
         self._destination = None if device is None else Destination(device, format)
         request = Request(
-            columns, dtypes, _by_output("shapes", shapes), _by_output("pad", pad), fill_null, cast_hint
+            columns,
+            dtypes,
+            _by_output("shapes", shapes),
+            _by_output("pad", pad),
+            fill_null,
+            cast_hint,
+            strings,
         )
         is_transformed = transform is not None or row_transform is not None
         before = request

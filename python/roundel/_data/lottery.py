@@ -109,6 +109,13 @@ class Lottery:
         yield from self._deal_lots(leaves, seed)
         yield from self._find_highest(winners)
 
+    def draw_groups(self, leaves: list[Leaf], seed: int, winners: int) -> Steps[None]:
+        """Rows that are equal in `leaves` share a lot, so only about so many can win."""
+        runs = self._runs(0, self._rows)
+        for (rows, _), run in zip(hashes(self._contents, leaves, self._run_rows), runs, strict=True):
+            self._lots[run] = lots_of(rows, seed)
+        yield from self._find_highest(winners)
+
     def winners(self, start: int, stop: int) -> npt.NDArray[np.bool_]:
         """Which of these rows, counted on this rank, have been drawn."""
         return np.concatenate([self._lots[run] <= self._highest for run in self._runs(start, stop)])
@@ -139,7 +146,7 @@ class Lottery:
 
     def _find_highest(self, winners: int) -> Steps[None]:
         """Narrow down the range that the last winner's lot lies in, until no other lot above it does."""
-        lowest, shift = 0, 64
+        lowest, shift, wanted = 0, 64, winners
         for bits in _HISTOGRAM_BITS:
             shift -= bits
             counts = np.zeros(1 << bits, np.int64)
@@ -154,4 +161,7 @@ class Lottery:
             winners -= int(counts[:last].sum())
             if winners == counts[last]:
                 break
+        else:  # One group straddles the count, and goes where that is nearer, unless a side would be empty.
+            below, group = wanted - winners, int(counts[last])
+            lowest -= bool(below) and (2 * winners < group or below + group == sum(self._contents.counts))
         self._highest = np.uint64(lowest + (1 << shift) - 1)

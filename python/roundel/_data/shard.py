@@ -1,15 +1,17 @@
 """One rank's share of a table."""
 
+import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pyarrow as pa
 
 from roundel._data.admit import batch_of, problem_of
-from roundel._data.contents import Builder, Contents, recoded
+from roundel._data.contents import Builder, Contents, mapped, recoded
 from roundel._data.encoding import Encoding
+from roundel._data.files.stated import located
 from roundel._data.leaves import Kind, Recoder
 from roundel._data.loader import Loader
 from roundel._data.memory import piece_bytes, resolve_limit
@@ -17,6 +19,7 @@ from roundel._data.peers import Peers, Steps
 from roundel._data.profile import Profiles
 from roundel._data.schema import Columns, find
 from roundel._data.sources import open_part
+from roundel._data.steps.step import Step, apply_steps, fit_step
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -55,12 +58,14 @@ class Shard:
     Args:
         data: This rank's rows: a pandas or Polars frame, a DuckDB result, Arrow data or anything else with
             `__arrow_c_stream__`, or an iterable of these. Or Parquet, Arrow IPC or CSV files, as a path,
-            folder, glob, fsspec URL or a list of them; ranks that name the same file divide it. Or a
-            `roundel.Csv` or a `roundel.vineyard.Frame`. None is no rows.
+            folder, glob, fsspec URL or a list of them; ranks that name the same file divide it. Or a Delta
+            or Iceberg table, a `datasets.Dataset`, a `roundel.Csv` or a `roundel.vineyard.Frame`.
+            None is no rows.
         balance: Move surplus rows until the ranks differ by at most one.
         memory_limit: Bytes, or a size such as "2GB", past which the rows go to local disk. By default, half
             of this rank's share of the container's memory.
         columns: The columns to read and keep. By default, all.
+        storage_options: For the file system of a path, such as its credentials.
     """
 
     def __init__(
@@ -70,8 +75,9 @@ class Shard:
         memory_limit: int | str | None = None,
         *,
         columns: Columns = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        peers = Peers.current()
+        peers, data = Peers.current(), located(data, storage_options)
         self._contents = peers.run(_build(data, columns, balance, memory_limit, peers))
 
     def __repr__(self) -> str:
@@ -191,14 +197,31 @@ class Shard:
 
 
 def make_loader(shard: Shard, batch_size: int, **options: Any) -> Loader:
-    """As `Shard.loader`, with the estimators' `shapes` and `cast_hint` too."""
+    """As `Shard.loader`, with the estimators' `shapes`, `cast_hint` and `strings` too."""
     return Loader(shard._contents, batch_size, **options)
 
 
 def recode_shard(shard: Shard, encoding: Encoding) -> Shard:
     """The same rows in the types that `encoding` gives them. Collective."""
+    return _made(shard, recoded(shard._contents, encoding))
+
+
+def fit_on_shard(step: Step, shard: Shard, read: Callable[[Iterator[pa.RecordBatch]], Iterable[Any]]) -> Step:
+    """A fitted copy of `step`, given how to `read` what it takes from the shard's batches. Collective."""
+    contents = shard._contents
+    contents.reservoir.make_room(contents.limit // 2)
+    return contents.peers.run(fit_step(step, read(contents.batches()), contents.peers, contents.limit // 2))
+
+
+def apply_to_shard(steps: Sequence[Step], shard: Shard) -> Shard:
+    """The same rows after these fitted steps. Collective."""
+    changed = {(name,) for step in steps for name in step.columns}
+    return _made(shard, mapped(shard._contents, functools.partial(apply_steps, steps), changed))
+
+
+def _made(like: Shard, steps: Steps[Contents]) -> Shard:
     result = Shard.__new__(Shard)
-    result._contents = shard._contents.peers.run(recoded(shard._contents, encoding))
+    result._contents = like._contents.peers.run(steps)
     return result
 
 

@@ -16,10 +16,12 @@ from roundel._data.memory import piece_bytes, resolve_limit
 from roundel._data.part import Part
 from roundel._data.peers import Peers
 from roundel._data.schema import Columns, choose, conform, names_in, positions_of, select, unify
+from roundel._data.tables import snapshot_of
+from roundel._data.tables.snapshot import Snapshot, SnapshotPart
 
 _SCHEMA_SAMPLE_ROWS = 4096
 
-_readers: dict[type, Callable[[Any, Columns], Part]] = {}
+_readers: dict[type, Callable[[Any, Columns], Part]] = {Snapshot: SnapshotPart}
 
 
 def is_a(data: object, module: str, name: str) -> bool:
@@ -68,13 +70,28 @@ def _from_polars(frame: Any, columns: Columns) -> pa.Table:
     return table_of(converted)
 
 
+def _from_datasets(dataset: Any, columns: Columns) -> pa.RecordBatchReader:
+    """Its own table would lack what `select`, `filter` and `shuffle` have done."""
+    if dataset.format["type"] == "custom":
+        raise ValueError("the Dataset has a transform, which is not applied: use its map, or preprocess")
+    chosen = dataset.select_columns(needed(columns, dataset.column_names)).with_format("arrow")
+    schema = chosen.data.schema.remove_metadata()
+    tables = (table.replace_schema_metadata() for table in chosen.iter(_SCHEMA_SAMPLE_ROWS))
+    return pa.RecordBatchReader.from_batches(schema, (b for table in tables for b in table.to_batches()))
+
+
 def _from_mapping(data: Mapping[Any, Any], columns: Columns) -> pa.Table:
     names = needed(columns, [str(name) for name in data])
     return from_dict({str(name): cells for name, cells in data.items() if str(name) in names})
 
 
 def rereadable(data: Any) -> Any:
-    """`data` in a form whose schema can be asked for before its rows. Some results open only once."""
+    """`data` in a form whose schema can be asked for before its rows. Some results open only once.
+
+    A table's version is settled here.
+    """
+    if (table := snapshot_of(data)) is not None:
+        return table
     if is_a(data, "duckdb", "DuckDBPyConnection"):  # What execute() returns.
         return (getattr(data, "to_arrow_reader", None) or data.fetch_record_batch)()
     frames = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("duckdb", "DuckDBPyRelation"))
@@ -86,6 +103,7 @@ def rereadable(data: Any) -> Any:
 
 def _open(data: Any, columns: Columns) -> tuple[pa.Schema | None, Iterator[pa.RecordBatch]]:
     """The schema, if it is known before the rows, and the chosen columns of those."""
+    data = snapshot_of(data) or data
     if isinstance(data, Part) or _reader_of(data):
         part = open_part(data, columns)
         part.limit = limit = resolve_limit(None)
@@ -98,6 +116,10 @@ def _open(data: Any, columns: Columns) -> tuple[pa.Schema | None, Iterator[pa.Re
     elif is_a(data, "pyarrow.dataset", "Dataset"):
         check_dataset(data)
         data = data.scanner(columns=needed(columns, data.schema.names)).to_reader()
+    elif is_a(data, "datasets", "Dataset"):
+        data = _from_datasets(data, columns)
+    elif is_a(data, "datasets", "DatasetDict"):
+        raise TypeError(f"a DatasetDict has several frames: choose one of {list(data)}")
     elif isinstance(data, Mapping):
         data = _from_mapping(data, columns)
     data = rereadable(data)
@@ -131,6 +153,7 @@ def open_part(data: Any, columns: Columns = None) -> Part:
     """What a rank passed to Shard."""
     if isinstance(data, Part):
         return data
+    data = snapshot_of(data) or data
     if reader := _reader_of(data):
         return reader(data, columns)
     return _LocalPart([] if data is None else data, columns)
@@ -140,6 +163,11 @@ def split(
     df: object, num_parts: int, columns: Columns = None, memory_limit: int | str | None = None
 ) -> list[Part]:
     """A small picklable Part for each of the workers on this host. Keep the list until they have finished."""
+    df = snapshot_of(df) or df
+    if isinstance(df, Snapshot):
+        if not df.files:
+            raise ValueError("the data has zero rows")
+        return [SnapshotPart(df, columns)] * num_parts
     if is_path(df):
         part = open_files(df, columns)
         part.schema()  # A misspelt column need not wait for the workers.
@@ -153,6 +181,7 @@ def split(
 
 def schema_of(df: Any) -> pa.Schema:
     """Reads no rows from a stream. Where types must be inferred, the first rows decide."""
+    df = snapshot_of(df) or df
     if reader := _reader_of(df):
         return reader(df, None).schema()
     if is_a(df, "pyarrow.dataset", "Dataset"):
@@ -167,6 +196,13 @@ def schema_of(df: Any) -> pa.Schema:
     if schema is None:
         raise TypeError("an iterator of tables has no schema: wrap it in a pyarrow.RecordBatchReader")
     return schema
+
+
+def first_rows(df: Any, columns: Columns, count: int) -> pa.Table | None:
+    """None unless they are at hand, and taking them changes nothing."""
+    if is_a(df, "pandas", "DataFrame") or is_a(df, "polars", "DataFrame"):
+        return to_table(df.head(count), columns)
+    return to_table(df.slice(0, count), columns) if isinstance(df, pa.Table | pa.RecordBatch) else None
 
 
 def to_table(df: object, columns: Columns = None) -> pa.Table:

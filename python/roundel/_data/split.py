@@ -46,6 +46,7 @@ def split(
     fraction: float | None,
     seed: int,
     columns: Sequence[str] | None = None,
+    group: str | None = None,
 ) -> Steps[list[Contents]]:
     if (column is None) == (fraction is None):
         raise ValueError("a validation split takes either a column or a fraction")
@@ -62,7 +63,8 @@ def split(
     else:
         lottery = Lottery(contents)
         wanted = max(min(round(total * (fraction or 0)), total - 1), 1)
-        yield from lottery.draw(leaves_to_hash(contents, columns), seed, wanted)
+        draw = lottery.draw if group is None else lottery.draw_groups
+        yield from draw(leaves_to_hash(contents, columns if group is None else [group]), seed, wanted)
     first = 0
     for batch in contents.batches():
         held = lottery.winners(first, first + len(batch)) if column is None else _flagged(batch, leaf)
@@ -74,6 +76,7 @@ def split(
     for name, count in zip(("training", "validation"), rows, strict=True):
         if count == 0:
             how = f"the column {column!r}" if fraction is None else f"a fraction of {fraction}"
+            how += "" if group is None else f", in whole groups of {group!r},"
             raise ValueError(f"splitting {total} rows for validation by {how} leaves zero {name} rows")
     training = yield from sides[0].finish(contents.peers, True)
     validation = yield from sides[1].finish(contents.peers, True)
@@ -87,13 +90,15 @@ def split_shard(
     fraction: float | None = None,
     seed: int = 0,
     columns: Sequence[str] | None = None,
+    group: str | None = None,
 ) -> tuple["Shard", "Shard"]:
     """Balanced training and validation shards. Collective.
 
     A `fraction` holds out rows by the seed and by their values in `columns`, which by default are all.
+    With a `group` column, rows of one value in that stay together.
     """
     training, validation = (object.__new__(type(shard)) for _ in range(2))
     contents = shard._contents
-    steps = split(contents, column, fraction, seed, columns)
+    steps = split(contents, column, fraction, seed, columns, group)
     training._contents, validation._contents = contents.peers.run(steps)
     return training, validation

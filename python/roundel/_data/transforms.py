@@ -1,7 +1,7 @@
 """The user's functions on rows and on batches, and the dtypes and shapes that are taken after them."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,8 +49,8 @@ class Transforms:
         on_batch: BatchTransform | None,
         request: Request,
         format: str,
-        outputs: list[Output],
-        any_row: Callable[[], pa.RecordBatch],
+        outputs: Sequence[Output] = (),
+        any_row: Callable[[], pa.RecordBatch] | None = None,
     ) -> None:
         for name, function in (("row_transform", on_row), ("transform", on_batch)):
             if function is not None and not callable(function):
@@ -59,7 +59,7 @@ class Transforms:
         self._on_batch = on_batch
         self._request = request
         self._torch = import_torch() if format == "torch" else None
-        self._outputs = outputs
+        self._outputs = list(outputs)
         self._any_row = any_row
         ragged = {
             output.name: 0 for output in outputs if output.length_names and output.name not in request.shapes
@@ -73,7 +73,7 @@ class Transforms:
                 batch = self._map_rows(self._on_row, batch)
             if self._on_batch is not None:
                 batch = self._on_batch({name: self._to_format(value) for name, value in batch.items()})
-            yield self._finish(batch)
+            yield self.finish(batch)
 
     def _rows_of(self, batch: dict[str, Any]) -> list[dict[str, Any]]:
         columns = {}
@@ -89,6 +89,7 @@ class Transforms:
     def _map_rows(self, function: RowTransform, batch: dict[str, Any]) -> dict[str, Any]:
         rows = [function(row) for row in self._rows_of(batch)]
         if not rows:  # Only a real row can tell what the function makes.
+            assert self._any_row is not None
             self._empty = self._empty or self._map_rows(function, one_batch(self._outputs, [self._any_row()]))
             return {name: values[:0].copy() for name, values in self._empty.items()}
         for row in rows:
@@ -120,7 +121,8 @@ class Transforms:
             return value
         return self._torch.from_numpy(np.require(value, requirements=["C", "W"]))
 
-    def _finish(self, batch: Any) -> Any:
+    def finish(self, batch: Any) -> Any:
+        """Take the dtypes, the shapes and the format."""
         request = self._request
         if not request.dtypes and not request.shapes and type(batch) is not dict:
             return batch

@@ -1,7 +1,9 @@
 """The driver's side of a running fit: keeping its checkpoints, and going on from one."""
 
 import contextlib
+import copy
 import dataclasses
+import functools
 import sys
 import time
 import warnings
@@ -14,18 +16,20 @@ from roundel._errors import WorkerError
 from roundel._fit.fit import Framework, Outcome
 from roundel._fit.plan import Plan
 from roundel._fit.reports.history import Log
-from roundel._fit.reports.progress import Checkpointed, EpochEnded, FileChanged, Progress, Stepped
+from roundel._fit.reports.progress import Checkpointed, EpochEnded, FileChanged, Progress, Stepped, Stops
 from roundel._fit.state import FitState, OtherFit
 
 Attempt = Callable[[Plan, "Receiver"], list[Outcome]]
+OnEpoch = Callable[[dict[str, Any]], object]  # takes an entry of the history, and may return true to stop
 Ended = tuple[list[Outcome], float]  # of the attempt that succeeded, and the seconds that went before it
 
 
 class Receiver(contextlib.ExitStack):
     """Shows progress, writes the logs, and keeps the checkpoints that are streamed."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, on_epoch: OnEpoch) -> None:
         super().__init__()
+        self._on_epoch, self._stops = on_epoch, False
         self._file = file = plan.file
         self._latest: bytes | None = None
         self._first_epoch = plan.first_epoch
@@ -37,7 +41,14 @@ class Receiver(contextlib.ExitStack):
             self._log = Log(file.store, folder, plan.first_epoch)
         self.callback(self._progress.close)
 
-    def on_event(self, rank: int, event: Stepped | Checkpointed | EpochEnded | FileChanged) -> None:
+    def on_event(self, rank: int, event: Stepped | Checkpointed | EpochEnded | FileChanged | Stops) -> bool:
+        if not isinstance(event, Stops):
+            self._take(event)
+        if isinstance(event, EpochEnded) and not self._stops:
+            self._stops = bool(self._on_epoch(copy.deepcopy(event.entry)))
+        return self._stops
+
+    def _take(self, event: Stepped | Checkpointed | EpochEnded | FileChanged) -> None:
         if isinstance(event, FileChanged):
             assert self._file
             self._file.write_beside(event.name, event.contents, self._good_epochs)
@@ -80,13 +91,14 @@ class Receiver(contextlib.ExitStack):
             self._latest = None
 
 
-def run(attempt: Attempt, plan: Plan, framework: Framework) -> Ended:
+def run(attempt: Attempt, plan: Plan, framework: Framework, on_epoch: OnEpoch) -> Ended:
     """Fit afresh, from the run's checkpoint, or from its weights alone."""
+    fit = functools.partial(_with_restarts, attempt, framework, on_epoch)
     if plan.file is None:
-        return _with_restarts(attempt, plan, framework)
+        return fit(plan)
     with plan.file.claimed():
         if (checkpoint := plan.file.read()) is None:
-            return _with_restarts(attempt, plan, framework)
+            return fit(plan)
         try:
             saved = framework.load(checkpoint)[0]
         except Exception as error:  # a damaged file can fail in any way inside the framework's loader
@@ -94,7 +106,7 @@ def run(attempt: Attempt, plan: Plan, framework: Framework) -> Ended:
         # An interrupted warm start is resumed like any other fit, if its checkpoint has an identity.
         if not plan.warm_start or (saved.identity and not saved.finished):
             try:
-                return _with_restarts(attempt, _resuming(plan, saved, checkpoint), framework)
+                return fit(_resuming(plan, saved, checkpoint))
             except OtherFit as difference:
                 if not plan.warm_start:
                     raise ValueError(
@@ -104,9 +116,7 @@ def run(attempt: Attempt, plan: Plan, framework: Framework) -> Ended:
                     ) from None
         _say(plan, f"starting a new run from the checkpoint's weights, after {saved.epochs} epoch(s)")
         start = dataclasses.replace(plan.start, encodings=saved.encodings)  # the weights know those codes
-        return _with_restarts(
-            attempt, dataclasses.replace(plan, start=start, weights_from=checkpoint), framework
-        )
+        return fit(dataclasses.replace(plan, start=start, weights_from=checkpoint))
 
 
 def _resuming(plan: Plan, saved: FitState, checkpoint: bytes) -> Plan:
@@ -140,10 +150,10 @@ def _resuming(plan: Plan, saved: FitState, checkpoint: bytes) -> Plan:
     return plan
 
 
-def _with_restarts(attempt: Attempt, plan: Plan, framework: Framework) -> Ended:
+def _with_restarts(attempt: Attempt, framework: Framework, on_epoch: OnEpoch, plan: Plan) -> Ended:
     began, lost, restarts = time.monotonic(), 0.0, 0
     own_checkpoint = False
-    with Receiver(plan) as receiver:
+    with Receiver(plan, on_epoch) as receiver:
         while True:
             try:
                 outcomes = attempt(plan, receiver)

@@ -32,7 +32,7 @@ class Settled:
     """What a fit's columns mean."""
 
     record: dict[str, Any]  # of the features and the labels, for checkpoints
-    metadata: dict[str, Any]  # of the features, for the model
+    metadata: dict[str, Any]  # for the model: of the features, and within that of the labels
     suspects: Sequence[str]  # what the columns hold that can spoil a loss
 
     @contextlib.contextmanager
@@ -65,6 +65,7 @@ def _kind_in(record: Mapping[str, Any], name: str) -> str:
 
 def settle(shard: Shard, plan: Plan) -> tuple[Shard, Settled]:
     """Return the shard whose loaders give the numbers that the model is to see. Collective."""
+    plan = dataclasses.replace(plan, features=plan.plain(plan.features), labels=plan.plain(plan.labels))
     encoding = _afresh(shard.schema, plan)
     trained, is_warm = plan.start.encodings, plan.weights_from is not None
     modelled = _leaves([*plan.features, *plan.labels], shard.schema)
@@ -106,7 +107,9 @@ def settle(shard: Shard, plan: Plan) -> tuple[Shard, Settled]:
         for name, profile in profiles.items()
         if name in encoding.kinds and (profile.nan or profile.infinite)
     ]
-    return shard, Settled(described(names, _to_text), described(features, pa.Array.to_pylist), suspects)
+    labels = [leaf.name for _, leaf, _ in _leaves(plan.labels, shard.schema)]
+    metadata = described(features, pa.Array.to_pylist) | {"labels": described(labels, pa.Array.to_pylist)}
+    return shard, Settled(described(names, _to_text), metadata, suspects)
 
 
 def _afresh(schema: pa.Schema, plan: Plan) -> Encoding:
@@ -114,8 +117,9 @@ def _afresh(schema: pa.Schema, plan: Plan) -> Encoding:
     flag = [TensorSpec("validation", plan.validation)] if isinstance(plan.validation, str) else []
     kinds: dict[str, str] = {}
     units = {}
-    for spec, leaf, field in _leaves([*plan.tensors, *flag], schema):
+    for spec, leaf, field in _leaves([*plan.plain(plan.tensors), *flag], schema):
         is_coded = _gives_codes(leaf, spec.dtype if spec in plan.features else "")
+        is_coded &= not (plan.preprocess.rest and spec in plan.features)  # a function gets the values
         if is_coded and spec not in plan.features and spec not in plan.labels:
             raise ValueError(f"{spec.key} needs numbers, but column {leaf.name!r} has categories of text")
         kind = CATEGORIES if is_coded else kind_of(leaf, field)
@@ -126,8 +130,9 @@ def _afresh(schema: pa.Schema, plan: Plan) -> Encoding:
             )
         if not is_coded and (unit := unit_of(leaf)):
             units[leaf.name] = unit
-    # A transformation_fn may be there to mend such values.
-    finite = () if plan.transformation else {leaf.name for _, leaf, _ in _leaves(plan.tensors, schema)}
+    # A function may be there to mend such values.
+    mended = plan.transformation or plan.preprocess.rest
+    finite = () if mended else {leaf.name for _, leaf, _ in _leaves(plan.plain(plan.tensors), schema)}
     return Encoding(kinds, {}, units, finite)
 
 

@@ -2,12 +2,16 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from roundel._comm.objects import allgather_object, broadcast_object
 from roundel._comm.state import rank, size
 from roundel._data.loader import Loader, shuffle_window
+from roundel._fit.preprocess import Functions
+from roundel._fit.tensors import Description, describe
 
 Batches = Iterator[dict[str, Any]]
 
@@ -50,6 +54,7 @@ class Passes:
         epoch_step: int = 0,
         is_restart: bool = False,
         order: str | None = None,
+        functions: Functions | None = None,
     ) -> None:
         self.loader = loader
         self.steps = steps_per_epoch or len(loader)
@@ -67,17 +72,48 @@ class Passes:
         self.steps_done = epoch_step if goes_on and epoch_step < self.steps else 0  # of the next epoch
         if start.step and not goes_on:
             self._passes, self._step = start.passes + 1, 0
+        self._functions = functions
+        self._description: Description | None = None
         self._deliver: Callable[[Batches], Batches] = iter
         self._batches: Batches | None = None
 
+    def __enter__(self) -> "Passes":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._batches = None  # which ends the threads of `preprocess`
+
     def deliver_with(self, deliver: Callable[[Batches], Batches]) -> None:
         """Put the batches through `deliver`, which may read ahead."""
-        self._deliver, self._batches = deliver, None
+
+        def one_by_one(batches: Batches) -> Batches:
+            return (next(deliver(iter([batch]))) for batch in batches)
+
+        can_run_ahead = self._functions is None or self._functions.can_run_ahead
+        self._deliver, self._batches = deliver if can_run_ahead else one_by_one, None
+
+    def description(self) -> Description:
+        """Return the shapes and dtypes of a batch that has rows. Collective."""
+        if not any(known := allgather_object(self._description)):
+            rows = self.rows_by_step[0]
+            known = allgather_object(describe(self.peek(), rows) if rows else None)
+        return next(filter(None, known))
 
     def peek(self) -> dict[str, Any]:
         """Return the first batch of the current pass."""
         self._batches = None
-        return next(self._open(0))
+        first = next(self._open(0))
+        return first if self._functions is None else next(self._functions.over([first]))
+
+    def samples(self, columns: Sequence[str]) -> dict[str, Any]:
+        """Return two values of each column as the first function gets it, which differ if that is easy."""
+        self._batches, batch = None, next(self._open(0))
+
+        def two(values: Any) -> Any:
+            other = next((i for i, value in enumerate(values) if not np.array_equal(value, values[0])), 0)
+            return [values[0], values[other]] if isinstance(values, list) else values[[0, other]]
+
+        return {name: two(batch[name]) for name in columns if len(batch[name])}
 
     def stand_in(self) -> dict[str, Any] | None:
         """Return a batch with rows if any rank has a step without. Collective."""
@@ -112,8 +148,14 @@ class Passes:
         for _ in range(done, self.steps):
             began = time.perf_counter()
             if self._batches is None:
-                self._batches = self._deliver(self._open(self._step))
+                batches = self._open(self._step)
+                if self._functions is not None:
+                    batches = self._functions.over(batches, self._passes * len(self._totals) + self._step)
+                self._batches = self._deliver(batches)
+                del batches
             batch, rows, total = next(self._batches), self.rows_by_step[self._step], self._totals[self._step]
+            if self._description is None and rows:
+                self._description = describe(batch, rows)
             self._step += 1
             if self._step == len(self._totals):
                 self._passes, self._step, self._batches = self._passes + 1, 0, None

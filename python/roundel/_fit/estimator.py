@@ -11,30 +11,37 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import pyarrow as pa
 
-from roundel._data.schema import choose
+from roundel._data.held_out import HELD_OUT
+from roundel._data.schema import choose, unify
 from roundel._fit import attempts, transformation
 from roundel._fit.attempts import Receiver
 from roundel._fit.fit import Framework, Outcome, fit_on_worker
 from roundel._fit.parameters import checks
 from roundel._fit.parameters.archive import Saveable
-from roundel._fit.parameters.fields import parameter, replaced, without_effect
+from roundel._fit.parameters.fields import parameter, parameters_of, replaced, without_effect
 from roundel._fit.plan import Plan
+from roundel._fit.prediction.learnt import parameters_from
 from roundel._fit.prediction.model import Model
-from roundel._fit.prediction.predictor import describe_outputs
-from roundel._fit.reports import timing
+from roundel._fit.preprocess import Preprocess
+from roundel._fit.reports import timing, tracking
 from roundel._fit.state import FitState
 from roundel._fit.stores import parquet
 from roundel._fit.stores.run_folder import CheckpointFile, as_store
 from roundel._fit.tensors import TensorSpec, columns_of, feature_specs, label_specs
-from roundel._job.engine import Workers, open_frame
+from roundel._job.engine import Source, Workers, open_frame
 from roundel._job.run import run_job
 from roundel._job.task import ShardOptions
 
 FrameworkT = TypeVar("FrameworkT", bound=Framework)
 ModelT = TypeVar("ModelT", bound=Model)
 
+Self = TypeVar("Self")
+
 _SEEDS = 2**63
-_Shapes = Sequence[Sequence[int]]
+_HANDED_ON = (  # to the model
+    *("transformation_fn", "transform_input", "postprocess", "label_shapes", "label_dtypes"),
+    *("sample_weight_col", "use_gpu", "memory_limit", "storage_options"),
+)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -48,18 +55,24 @@ class Estimator(Saveable, Generic[FrameworkT, ModelT]):
     store: Any = parameter("a Store or a path, where a checkpoint is kept after each epoch", saved=False)
     run_id: str | None = parameter("the run's name in the store; the same fit resumes from its checkpoint")
     warm_start: bool = parameter("whether to start a new run from the weights in run_id's checkpoint", False)
-    feature_cols: Sequence[str] | None = parameter("the columns passed to the model, in order")
-    input_shapes: _Shapes | None = parameter("the shape of each feature, with -1 for the batch")
-    input_dtypes: Sequence[Any] | None = parameter("the dtype of each feature; float32 by default")
+    feature_cols: Any = parameter("the model's columns in order, or a dict from its keywords to columns")
+    input_shapes: Any = parameter("the shape of each feature, with -1 for the batch; by default its own")
+    input_dtypes: Any = parameter("the dtype of each feature; by default float32, or int64 for a Vocabulary")
     label_cols: Sequence[str] | None = parameter("the columns paired with the model's outputs, in order")
-    label_shapes: _Shapes | None = parameter("the shape of each label; by default its output's")
+    label_shapes: Any = parameter("the shape of each label; by default its output's")
+    label_dtypes: Any = parameter("the dtype of each label; by default what the loss needs")
+    preprocess: Any = parameter("steps for fit, evaluate and transform: fitted ones, or functions of a batch")
+    augment: Any = parameter("a function of a training batch, after preprocess; it may take rng")
+    postprocess: Any = parameter("a function from the model's output to a dict of columns, for transform")
     sample_weight_col: str | None = parameter("a column by which each row's loss is multiplied")
-    validation: float | str | None = parameter("the share of rows held out, or a column that marks them")
+    validation: Any = parameter("the share of rows held out, a column that marks them, or a second frame")
+    validation_group_col: str | None = parameter("a column whose groups a share of rows does not divide")
     batch_size: int = parameter("the rows in each worker's training batch", 32)
     val_batch_size: int | None = parameter("the rows in a validation batch; by default batch_size")
     epochs: int = parameter("the number of passes over the training rows", 1)
     shuffle: bool = parameter("whether each epoch takes the training rows in a new order", True)
     random_seed: int | None = parameter("the seed of the split, the order and the framework; else drawn")
+    learning_rate: float | None = parameter("a rate in place of the optimizer's own")
     scale_lr: bool = parameter("whether the learning rate is multiplied by the number of workers", True)
     verbose: int = parameter("0 hides the progress bar and each epoch's line", 1)
     train_steps_per_epoch: int | None = parameter("the batches in an epoch; by default one pass")
@@ -67,6 +80,9 @@ class Estimator(Saveable, Generic[FrameworkT, ModelT]):
     transformation_fn: Any = parameter("a function from a row's dict to a new one; see transform_input")
     transform_input: str | None = parameter("whether transform is to get 'raw' or 'prepared' rows")
 
+    on_epoch_end: Any = parameter("a function of each history entry, on the driver; true ends the fit")
+    memory_limit: int | str | None = parameter("the memory for each worker's rows, past which they spill")
+    storage_options: Any = parameter("for the file system of a frame that is a path", saved=False)
     use_gpu: bool | None = parameter("whether each worker trains on a GPU; by default, if it has one")
     max_restarts: int = parameter("how often the fit goes on from its last checkpoint if a worker is lost", 0)
     checkpoint_every_n_steps: int | None = parameter("the batches between checkpoints within an epoch")
@@ -87,9 +103,7 @@ class Estimator(Saveable, Generic[FrameworkT, ModelT]):
         """Check the framework's own parameters, and return what trains with them."""
 
     @abstractmethod
-    def _make_model(
-        self, framework: FrameworkT, result: bytes, schema: pa.Schema, /, **shared: Any
-    ) -> ModelT:
+    def _make_model(self, framework: FrameworkT, result: Any, schema: pa.Schema, /, **shared: Any) -> ModelT:
         """Return the fitted model, given rank 0's `result` and the parameters that all models share."""
 
     def fit(self, df: Any) -> ModelT:
@@ -98,62 +112,87 @@ class Estimator(Saveable, Generic[FrameworkT, ModelT]):
         Bad parameters and bad data raise `ValueError`; a failure on a worker raises `WorkerError`.
         The model and the optimizer that the estimator was given are not changed.
         """
+        return self._with_model()._fit(df)
+
+    def _with_model(self: Self) -> Self:
+        """Return an equal estimator that has whatever the driver must know of a `model` function."""
+        return self
+
+    def _try_one_batch(self, plan: Plan, source: Source) -> None:
+        """Refuse a model that cannot take its batches, if that can be seen at little cost."""
+
+    def _fit(self, df: Any) -> ModelT:
         began, run_id = time.monotonic(), self.run_id
         if run_id is None:
             run_id = f"{self._run_prefix}_{int(time.time())}_{uuid.uuid4().hex[:8]}"
         plan = self._plan(run_id)
-        source = open_frame(df, self.backend)
+        source = open_frame(df, self.backend, self.storage_options)
         if (schema := source.schema) is None:
             raise ValueError("the data has zero rows")
         if plan.file is None or self.run_id is None:  # else a checkpoint may have codes for plain strings
             plan.check_schema(schema)
         columns = columns_of(plan.tensors, schema)
-        if isinstance(plan.validation, str):
-            columns = choose([*columns, plan.validation], schema)
+        held_out = self._open_held_out(source, columns)
+        splitting = [] if held_out else [plan.validation, plan.validation_group]
+        columns = choose([*columns, *(name for name in splitting if isinstance(name, str))], schema)
+        balance = True if plan.validation is None else None
+        shard = ShardOptions([*columns, *([HELD_OUT] if held_out else [])], balance, self.memory_limit)
+        if plan.asks_driver and not source.engine.reaches_driver(source):
+            raise ValueError(
+                "on_epoch_end runs on the driver, which workers cannot reach under Spark Connect"
+            )
         framework = self._make_framework(plan)
+        self._try_one_batch(plan, source)
 
         def attempt(plan: Plan, receiver: Receiver) -> list[Outcome]:
-            nonlocal source
+            nonlocal source, held_out
             plan.check_schema(schema)
+            engine = source.engine
             if plan.max_restarts or (plan.warm_start and plan.resume_from):
-                source = source.engine.keep(source, columns)
-            if plan.file and not source.engine.can_deliver(source, plan.file.is_shared):
+                source, held_out = engine.keep(source, columns), held_out and engine.keep(held_out, columns)
+            if plan.file and not engine.can_deliver(source, plan.file.is_shared):
                 plan.file.warn_out_of_reach()
             return run_job(
                 functools.partial(fit_on_worker, plan=plan, framework=framework),
-                source,
+                engine.join(source, held_out, columns) if held_out else source,
                 Workers(self.num_proc, plan.use_gpu, framework.count_gpus, plan.repeatable),
-                ShardOptions(columns, balance=True if plan.validation is None else None),
+                shard,
                 on_event=receiver.on_event,
             )
 
-        outcomes, lost = attempts.run(attempt, plan, framework)
-        assert outcomes[0].result is not None
+        given = {name: getattr(self, name) for name in parameters_of(type(self))}
+        with tracking.tracked(given | {"run_id": run_id}) as log:
+
+            def on_epoch(entry: dict[str, Any]) -> object:
+                if log is not None:
+                    log(entry)
+                return self.on_epoch_end and self.on_epoch_end(entry)
+
+            outcomes, lost = attempts.run(attempt, plan, framework, on_epoch)
         if plan.show_progress:
             before = timing.HAND_OFF if source.engine.prepares_rows_first else timing.START_UP
             times = [outcome.times for outcome in outcomes]
             print(timing.describe(times, outcomes[0].rows, time.monotonic() - began, lost, before))
+        shared = {name: getattr(self, name) for name in _HANDED_ON} | parameters_from(plan, outcomes)
+        return self._make_model(framework, outcomes[0].result, schema, run_id=run_id, **shared)
 
-        sizes = next((outcome.output_sizes for outcome in outcomes if outcome.output_sizes), None)
-        labels = [label.column for label in plan.labels]
-        return self._make_model(
-            framework,
-            outcomes[0].result,
-            schema,
-            history=outcomes[0].history,
-            feature_columns=[feature.column for feature in plan.features],
-            input_shapes=[list(feature.shape or ()) for feature in plan.features],
-            input_dtypes=[feature.dtype for feature in plan.features],
-            label_columns=labels,
-            run_id=run_id,
-            transformation_fn=self.transformation_fn,
-            transform_input=self.transform_input,
-            _metadata={
-                "outputs": describe_outputs(outcomes[0].schema, labels, sizes) if sizes else [],
-                **outcomes[0].columns,
-                "transformation": transformation.record(plan.features, [o.transformation for o in outcomes]),
-            },
-        )
+    def _open_held_out(self, source: Source, columns: list[str]) -> Source | None:
+        if not checks.is_frame(self.validation):
+            return None
+        held_out = open_frame(self.validation, None, self.storage_options)
+        if held_out.engine is not source.engine:
+            kinds = f"{type(self.validation).__name__}, and the frame to fit a {type(source.df).__name__}"
+            raise ValueError(f"validation must be a frame of the same engine, but it is a {kinds}")
+        try:
+            if held_out.schema is None:
+                raise ValueError("it has zero rows")
+            sides = {"the training frame": source.schema, "this": held_out.schema}
+            unify((name, pa.schema(map(own.field, choose(columns, own)))) for name, own in sides.items())
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"validation must be a fraction, a column's name or a frame like the other: {error}"
+            ) from None
+        return held_out
 
     def fit_on_parquet(
         self, params: Mapping[str, Any] | None = None, dataset_idx: int | None = None
@@ -166,10 +205,19 @@ class Estimator(Saveable, Generic[FrameworkT, ModelT]):
         return dataclasses.replace(self, **(params or {}))._fit_on_parquet(parquet.read_here, dataset_idx)
 
     def _fit_on_parquet(self, read: Callable[..., Any], dataset_idx: int | None) -> ModelT:
+        if checks.is_frame(self.validation):
+            raise ValueError(
+                "fit_on_parquet reads the store's validation files, so validation cannot be a frame"
+            )
         store, validates = as_store(self.store), bool(self.validation)
-        marked = dataclasses.replace(self, validation=parquet.HELD_OUT if validates else None)
-        columns = [spec.column for spec in marked._plan(self._run_prefix).tensors]
+        marked = dataclasses.replace(
+            self, validation=HELD_OUT if validates else None, validation_group_col=None
+        )
+        columns = marked._with_model()._plan(self._run_prefix).columns
         return marked.fit(read(store, parquet.locate(store, dataset_idx, validates), columns))
+
+    def _label_names(self) -> list[str]:
+        return checks.names("label_cols", self.label_cols)
 
     def _plan(self, run_id: str) -> Plan:
         if self.num_proc is not None:
@@ -180,14 +228,29 @@ class Estimator(Saveable, Generic[FrameworkT, ModelT]):
         weight = self.sample_weight_col
         if weight is not None and not isinstance(weight, str):
             raise ValueError(f"sample_weight_col must be a column name, as a string, not {weight!r}")
-        features = checks.names("feature_cols", self.feature_cols)
+        preprocess = Preprocess.of(self.preprocess)
+        features = feature_specs(
+            "feature_cols", self.feature_cols, self.input_shapes, self.input_dtypes, preprocess.coded
+        )
+        if self.transformation_fn is not None and (preprocess.steps or self.augment or features[0].keyword):
+            raise ValueError(
+                "transformation_fn cannot be used with preprocess, augment or a dict of feature_cols: "
+                "make it a function of preprocess"
+            )
+        checks.function("postprocess", self.postprocess)
+        validation = HELD_OUT if checks.is_frame(self.validation) else checks.validation(self.validation)
+        group = self.validation_group_col
+        if group is not None and not (isinstance(group, str) and isinstance(validation, float)):
+            raise ValueError(
+                "validation_group_col must be a column's name, and needs a fraction as validation"
+            )
         val_batch_size = self.batch_size if self.val_batch_size is None else self.val_batch_size
         seed = secrets.randbits(32) if self.random_seed is None else self.random_seed
         if self.warm_start and (self.run_id is None or CheckpointFile.of(self.store, run_id) is None):
             raise ValueError("warm_start needs the store and the run_id whose weights it is to start from")
         return Plan(
-            features=feature_specs(features, self.input_shapes, self.input_dtypes),
-            labels=label_specs(checks.names("label_cols", self.label_cols), self.label_shapes),
+            features=features,
+            labels=label_specs(self._label_names(), self.label_shapes, self.label_dtypes, preprocess.coded),
             sample_weight=None if weight is None else TensorSpec("sample_weight_col", weight, shape=(-1,)),
             batch_size=checks.whole("batch_size", self.batch_size),
             val_batch_size=checks.whole("val_batch_size", val_batch_size),
@@ -196,7 +259,12 @@ class Estimator(Saveable, Generic[FrameworkT, ModelT]):
             validation_steps=checks.optional_whole(
                 "validation_steps_per_epoch", self.validation_steps_per_epoch
             ),
-            validation=checks.validation(self.validation),
+            validation=validation,
+            validation_group=group,
+            preprocess=preprocess,
+            augment=checks.function("augment", self.augment),
+            learning_rate=checks.positive("learning_rate", self.learning_rate, may_be_zero=True),
+            asks_driver=checks.function("on_epoch_end", self.on_epoch_end) is not None,
             transformation=checks.function("transformation_fn", self.transformation_fn),
             shuffle=bool(self.shuffle),
             scale_lr=bool(self.scale_lr),

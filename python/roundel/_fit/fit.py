@@ -15,18 +15,18 @@ import numpy as np
 import pyarrow as pa
 
 from roundel._comm import collectives, state
+from roundel._comm.objects import broadcast_object
 from roundel._core import data as core
 from roundel._data.identity import fingerprint, placement
-from roundel._data.shard import Shard, make_loader
-from roundel._data.split import split_shard
+from roundel._data.shard import Shard
 from roundel._errors import HorovodInternalError
-from roundel._fit import encodings, generators
+from roundel._fit import encodings, generators, loading
 from roundel._fit.epochs import Passes, Place
 from roundel._fit.plan import Plan
 from roundel._fit.reports import timing
-from roundel._fit.reports.progress import Checkpointed, EpochEnded, FileChanged, Stepped
+from roundel._fit.reports.progress import Checkpointed, EpochEnded, FileChanged, Stepped, Stops
 from roundel._fit.state import FitState, History, OtherFit
-from roundel._fit.tensors import explained
+from roundel._fit.tensors import Description, explained
 from roundel._fit.transformation import Seen, Watch
 from roundel._job import events, worker
 from roundel._job.failure import InputError
@@ -68,7 +68,7 @@ class Framework(Protocol):
     def load(self, checkpoint: bytes) -> tuple[FitState, Saved]:
         """Undo a loop's `dump`, or raise saying why that cannot be done."""
 
-    def run(self, fit: "Fit") -> bytes | None:
+    def run(self, fit: "Fit") -> Any:
         """Train. Rank 0 returns the model that it ended with, for the estimator's `_make_model`.
 
         It calls `fit.identify`, `fit.restore` and `fit.begin`, and then, for each of `fit.epochs()` or fewer,
@@ -85,10 +85,13 @@ class Outcome:
     output_sizes: list[int] | None = None  # values per row in each output, if this rank saw any
     schema: pa.Schema | None = None  # from all the rows, where the driver inferred types from the first
     columns: dict[str, Any] = dataclasses.field(default_factory=dict)  # what the features' numbers mean
+    fitted_steps: list[Any] = dataclasses.field(default_factory=list)  # what each has learnt, on rank 0
+    batch: Description = dataclasses.field(default_factory=dict)
     transformation: Seen | None = None
+    label_samples: dict[str, Any] = dataclasses.field(default_factory=dict)
     rows: int = 0  # that all ranks have trained on
     times: timing.Times = dataclasses.field(default_factory=dict)
-    result: bytes | None = None  # what rank 0's framework returned
+    result: Any = None  # what rank 0's framework returned
     other_fit: str | None = None  # how the checkpoint's fit differs, if that is why nothing was trained
     checkpoint: bytes | None = None  # the last one, if it is for the driver to write to the store
     files: dict[str, bytes | None] = dataclasses.field(default_factory=dict)  # those it could not send
@@ -118,35 +121,49 @@ class Fit:
         self._next_report = 0.0 if self._leads and plan.show_progress else float("inf")
         self._first_report: tuple[float, int] | None = None  # its time, and the rows taken by then
 
-        columns = [spec.column for spec in plan.tensors]
         if plan.takes_checkpoints:
-            flag = [plan.validation] if isinstance(plan.validation, str) else []
+            splitting = [name for name in (plan.validation, plan.validation_group) if isinstance(name, str)]
             with self.stopwatch.span(timing.CHECKPOINTS):
-                count, total = fingerprint(shard, [*columns, *flag])
+                count, total = fingerprint(shard, [*plan.columns, *splitting])
             self.identify(rows={"count": count, "hash": total})
         self.outcome.schema = shard.schema
         shard, self.columns = encodings.settle(shard, plan)
-        self.outcome.columns = self.columns.metadata
-        self.validation: Passes | None = None
-        self.watch = Watch(plan.features, plan.tensors, start.changed_features)
-        keywords = self.watch.over(plan.loader_keywords())
-        if plan.validation is not None:
-            by = "column" if isinstance(plan.validation, str) else "fraction"
-            split: dict[str, Any] = {by: plan.validation}
-            with self.stopwatch.span(timing.HAND_OFF):
-                shard, held_out = split_shard(shard, seed=start.seed, columns=columns, **split)
-            with self.stopwatch.span(timing.LOADING):
-                loader = make_loader(held_out, plan.val_batch_size, **keywords)
-            taken = divmod(start.epochs * (plan.validation_steps or 0), len(loader))
-            self.validation = Passes(loader, plan.validation_steps, Place(*taken, len(loader)))
+        with self.stopwatch.span(timing.HAND_OFF):
+            shards = loading.split(shard, plan)
         with self.stopwatch.span(timing.LOADING):
-            loader = make_loader(shard, plan.batch_size, shuffle=plan.shuffle, seed=start.seed, **keywords)
-        epoch_step = start.epoch_step if start.ranks == state.size() else 0
-        order = placement(shard, columns) if plan.stops_within_passes else None
-        self.training = Passes(loader, plan.train_steps, start.place, epoch_step, plan.is_restart, order)
+            plan, shards = loading.with_fitted_steps(plan, shards)
+            self._load(shards, plan)
         self.outcome.steps = self.training.steps
         # The steps that the current epoch has taken, and those of them that the latest checkpoint holds.
         self.steps = self.saved_step = self.training.steps_done
+
+    def _load(self, shards: Sequence[Shard], plan: Plan) -> None:
+        start, ragged = plan.start, loading.ragged_columns(shards, plan)
+        self.columns.record["steps"] = records = loading.records_of(plan.preprocess)
+        self.outcome.columns = self.columns.metadata | {"ragged": ragged}
+        self.outcome.fitted_steps = [record for _, record in records] if self._leads else []
+        self.label_profiles = [loading.profile_of(spec.column, shards) for spec in plan.labels]
+        self.watch = Watch(plan.features, plan.tensors, start.changed_features)
+        watched = self.watch.over(plan.loader_keywords().get("row_transform"))
+        self.validation: Passes | None = None
+        for held_out in shards[1:]:
+            loader = loading.loader_of(held_out, plan, plan.val_batch_size, ragged, **watched)
+            place = Place(*divmod(start.epochs * (plan.validation_steps or 0), len(loader)), len(loader))
+            self.validation = Passes(loader, plan.validation_steps, place, functions=plan.functions())
+        loader = loading.loader_of(
+            shards[0], plan, plan.batch_size, ragged, shuffle=plan.shuffle, seed=start.seed, **watched
+        )
+        epoch_step = start.epoch_step if start.ranks == state.size() else 0
+        order = placement(shards[0], plan.columns) if plan.stops_within_passes else None
+        self.training = Passes(
+            loader,
+            plan.train_steps,
+            start.place,
+            epoch_step,
+            plan.is_restart,
+            order,
+            plan.functions(augments=True),
+        )
 
     def identify(self, **values: Any) -> None:
         """Add to what this fit is known by, in JSON's types. Raise `OtherFit` if the run has other values."""
@@ -221,19 +238,21 @@ class Fit:
                 if name not in self._spoilt_before:
                     raise FloatingPointError(f"{name} is not finite after {self._place(self.steps)}")
 
-    def end_epoch(self, summary: dict[str, Any], stops: bool) -> None:
-        """Record an epoch, and commit it. One that `stops` is the last, however early. Collective."""
+    def end_epoch(self, summary: dict[str, Any], stops: bool) -> bool:
+        """Record and commit an epoch. Return whether the fit `stops`, or the driver says so. Collective."""
         plan, history = self.plan, self.outcome.history
         history.append(entry := {"epoch": len(history), **summary})
         self.steps, self._spoilt_before = 0, None
         is_last = stops or (len(history) == plan.epochs and not plan.open_ended)
         self._commit(is_last, functools.partial(EpochEnded, entry, self.training.steps))
-
-    @staticmethod
-    def means(sums: Sequence[float], rows: int) -> list[float]:
-        """Return the means over all ranks' rows, given this rank's sums over its `rows`. Collective."""
-        totals = collectives.allreduce(np.array([*sums, rows], dtype=np.float64), op=collectives.Sum)
-        return [float(total / totals[-1]) for total in totals[:-1]]
+        if is_last or not plan.asks_driver:
+            return stops
+        answer = broadcast_object(events.ask(Stops()) if self._leads else None)
+        if answer is None:
+            raise InputError("on_epoch_end runs on the driver, which rank 0 cannot reach")
+        if answer and plan.takes_checkpoints:
+            self._commit(True, Checkpointed)
+        return bool(answer)
 
     def keep_file(self, name: str, contents: bytes | None) -> None:
         """On rank 0, write a file beside the checkpoint, or remove it given None. It needs a store."""
@@ -285,6 +304,12 @@ class Fit:
             collectives.barrier()
 
 
+def means(sums: Sequence[float], rows: int) -> list[float]:
+    """Return the means over all ranks' rows, given this rank's sums over its `rows`. Collective."""
+    totals = collectives.allreduce(np.array([*sums, rows], dtype=np.float64), op=collectives.Sum)
+    return [float(total / totals[-1]) for total in totals[:-1]]
+
+
 def fit_on_worker(shard: Shard, *, plan: Plan, framework: Framework) -> Outcome:
     """Run one rank's part of a fit."""
     try:
@@ -302,8 +327,18 @@ def _fit(shard: Shard, plan: Plan, framework: Framework) -> Outcome:
     except ValueError as error:
         raise InputError(str(error)) from error  # no fault of this worker's: the driver raises it plainly
     outcome, seconds = fit.outcome, fit.stopwatch.seconds
-    with fit.stopwatch.span(timing.COMPUTE), fit.columns.blamed():
+    with (
+        fit.stopwatch.span(timing.COMPUTE),
+        fit.columns.blamed(),
+        fit.training,
+        fit.validation or contextlib.nullcontext(),
+    ):
         outcome.result = framework.run(fit)
+        outcome.batch = fit.training.description()
+        if plan.preprocess.rest:
+            outcome.label_samples = fit.training.samples(
+                [spec.column for spec in plan.tensors[len(plan.features) :]]
+            )
         seconds[timing.LOADING] += sum(side.seconds for side in (fit.training, fit.validation) if side)
     if plan.file is None:
         outcome.checkpoint = None

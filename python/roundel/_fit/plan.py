@@ -6,9 +6,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from roundel._data.schema import find
+from roundel._data.steps.step import Step, leaf_for
+from roundel._fit.preprocess import Functions, Preprocess
 from roundel._fit.state import FitState
 from roundel._fit.stores.run_folder import CheckpointFile
-from roundel._fit.tensors import TensorSpec, check_schema, conversion
+from roundel._fit.tensors import TensorSpec, by_column, check_schema, conversion
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,21 +22,30 @@ class Plan:
     labels: Sequence[TensorSpec]
     sample_weight: TensorSpec | None
     batch_size: int
-    val_batch_size: int
-    epochs: int
-    train_steps: int | None  # in an epoch, if that is not one pass
-    validation_steps: int | None
-    validation: str | float | None
-    transformation: Callable[..., Any] | None
-    shuffle: bool
-    scale_lr: bool
-    show_progress: bool
     use_gpu: bool | None
-    checkpoint_steps: int | None
-    max_restarts: int
-    start: FitState
-    seed_was_given: bool
-    file: CheckpointFile | None
+    transformation: Callable[..., Any] | None = None
+    preprocess: Preprocess = dataclasses.field(default_factory=Preprocess)
+    format: str = "torch"  # of the batches
+    label_pad: int | None = None  # for ragged labels, if the loss leaves that value out
+
+    # `evaluate` needs none of the rest.
+    augment: Callable[..., Any] | None = None
+    val_batch_size: int = 1
+    epochs: int = 1
+    train_steps: int | None = None  # in an epoch, if that is not one pass
+    validation_steps: int | None = None
+    validation: str | float | None = None
+    validation_group: str | None = None
+    shuffle: bool = False
+    scale_lr: bool = False
+    learning_rate: float | None = None
+    show_progress: bool = False
+    asks_driver: bool = False  # after each epoch, whether to stop
+    checkpoint_steps: int | None = None
+    max_restarts: int = 0
+    start: FitState = FitState(0)
+    seed_was_given: bool = False
+    file: CheckpointFile | None = None
     open_ended: bool = False  # whether the framework trains until something stops it, whatever `epochs` says
     warm_start: bool = False
     resume_from: bytes | None = None  # a checkpoint to go on from
@@ -50,6 +62,11 @@ class Plan:
     def tensors(self) -> list[TensorSpec]:
         """The tensors of a batch, in the order of its keys."""
         return [*self.features, *self.labels, *([self.sample_weight] if self.sample_weight else [])]
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that the tensors are made of."""
+        return [column for spec in self.tensors for column in spec.columns]
 
     @property
     def repeatable(self) -> bool:
@@ -71,11 +88,13 @@ class Plan:
         """The settings that all the fits of a run share. The workers add the rows and the model."""
         is_drawn = isinstance(self.validation, float)
         return {
-            "feature_cols": [spec.column for spec in self.features],
+            "feature_cols": [list(spec.side_by_side) or spec.column for spec in self.features],
+            "the fitted steps": [repr(step) for step in self.preprocess.steps if isinstance(step, Step)],
             "label_cols": [spec.column for spec in self.labels],
             "sample_weight_col": self.sample_weight and self.sample_weight.column,
             "batch_size": self.batch_size,
             "validation": self.validation,
+            "validation_group_col": self.validation_group,
             "the random_seed that drew the validation rows": self.start.seed if is_drawn else None,
         }
 
@@ -99,12 +118,43 @@ class Plan:
             f"choose another run_id to start afresh. The cause: {cause}"
         )
 
+    def plain(self, specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+        """Return one for each of their columns that no fitted step replaces."""
+        return by_column(specs, but=self.preprocess.columns)
+
+    @property
+    def has_functions(self) -> bool:
+        """Whether the user's code stands between the columns and the model."""
+        return bool(self.transformation or self.preprocess.rest or self.augment)
+
     def check_schema(self, schema: pa.Schema) -> None:
         """Refuse what the schema alone shows to be wrong."""
+        seen: set[str] = set()
+        for step in self.preprocess.leading:
+            for name in step.columns:
+                find(name, schema)
+                if name not in self.columns:
+                    raise ValueError(f"{step!r} names {name!r}, which is neither a feature nor a label")
+                if name not in seen:
+                    leaf_for(step, name, schema)
+                seen.add(name)
+        is_transformed = bool(self.transformation or self.preprocess.rest)
         check_schema(
-            schema, self.tensors, self.transformation is not None, self.start.encodings.get("categories", ())
+            schema, self.plain(self.tensors), is_transformed, self.start.encodings.get("categories", ())
         )
+
+    def batch_specs(self) -> Sequence[TensorSpec]:
+        """Return `tensors` as a batch has them."""
+        return self.tensors
+
+    def functions(self, augments: bool = False) -> Functions | None:
+        """Return what makes the batches from the columns, unless a loader does that by itself."""
+        if not self.preprocess.rest and self.augment is None:
+            return None
+        specs, count = self.batch_specs(), len(self.features)
+        augment = self.augment if augments else None
+        return Functions(self.preprocess, specs[:count], specs[count:], self.format, augment, self.start.seed)
 
     def loader_keywords(self) -> dict[str, Any]:
         """Return what makes a loader produce the batches."""
-        return conversion(self.tensors, self.transformation)
+        return conversion(self.tensors, self.transformation) | {"format": self.format}

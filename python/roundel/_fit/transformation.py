@@ -44,10 +44,10 @@ class Watch:
         self._adds_keys = True  # until a row shows otherwise
         self._rows: list[Row] = []
 
-    def over(self, keywords: dict[str, Any]) -> dict[str, Any]:
-        """Return a loader's keywords, with its function on rows watched."""
-        self._function = keywords.get("row_transform")
-        return keywords if self._function is None else keywords | {"row_transform": self._apply}
+    def over(self, function: Callable[[Row], Mapping[str, Any]] | None) -> dict[str, Any]:
+        """Return the keywords that give a loader its function on rows, if it has one, watched."""
+        self._function = function
+        return {} if function is None else {"row_transform": self._apply}
 
     def agree(self) -> list[str]:
         """Return what any rank has seen changed so far, for a checkpoint. Collective."""

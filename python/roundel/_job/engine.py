@@ -4,7 +4,6 @@ import abc
 import dataclasses
 import functools
 import importlib
-import pickle
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +43,7 @@ class Source:
     df: Any  # as the user gave it
     rows: Any  # in a form that can be asked for its schema first
     options: Any = None  # the engine's own, from the backend
+    held_out: "Source | None" = None  # see `Engine.join`
 
     @functools.cached_property
     def schema(self) -> "pa.Schema | None":
@@ -66,7 +66,9 @@ class Crew(abc.ABC):
 
     def results(self) -> list[Any]:
         """Return each rank's, once."""
-        return [pickle.loads(self.supervisor.results.pop(rank)[0]) for rank in range(self.supervisor.size)]
+        return [
+            Pickled.of_blobs(self.supervisor.results.pop(rank)).open() for rank in range(self.supervisor.size)
+        ]
 
     def attend(self, on_event: OnEvent | None = None) -> "Crew":
         """See the task to its end, or raise its first failure. `on_event` is called on this thread."""
@@ -111,6 +113,21 @@ class Engine(abc.ABC):
         """Return a source whose `columns` can be read more than once."""
         return source
 
+    def join(self, source: Source, held_out: Source, columns: list[str]) -> Source:
+        """Return the `columns` of both as one source, with a column `HELD_OUT` that marks the second's rows.
+
+        By default that is left to `start`.
+        """
+        return dataclasses.replace(source, held_out=held_out)
+
+    def first_rows(self, source: Source, columns: list[str]) -> "pa.Table | None":
+        """Return a few rows, if that takes no time."""
+        return None
+
+    def reaches_driver(self, source: Source) -> bool:
+        """Return whether a running worker can."""
+        return True
+
     def can_deliver(self, source: Source, shares_files: Callable[[], bool]) -> bool:
         """Return whether a running worker can reach the driver, or else `shares_files` with it."""
         return True
@@ -125,6 +142,8 @@ def engine_name(df: Any) -> str:
     return "local"
 
 
-def open_frame(df: Any, backend: Any = None) -> Source:
+def open_frame(df: Any, backend: Any = None, storage_options: Any = None) -> Source:
+    from roundel._data.files.stated import located  # a job without data starts sooner without pyarrow
+
     engine: Engine = importlib.import_module(f"roundel._engines.{engine_name(df)}.engine").ENGINE
-    return engine.open(df, backend)
+    return engine.open(located(df, storage_options), backend)

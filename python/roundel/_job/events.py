@@ -13,6 +13,13 @@ def send(event: object) -> bool:
     return link is not None and link.send(Message("event", [_pickling.dumps(event)]))
 
 
+def ask(event: object) -> bool | None:
+    """As `send`, but return whether `on_event` returned true. None if the driver cannot be reached."""
+    link = _link
+    answer = link and link.ask(Message("question", [_pickling.dumps(event)]))
+    return answer["is_true"] if answer else None
+
+
 def set_link(link: Link | None) -> None:
     global _link
     _link = link

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import queue
 import socket
 import sys
 import threading
@@ -32,6 +33,7 @@ class Link:
             self.channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_MILLISECONDS)
         self._patience = _OPTIONAL_REPLY_SECONDS if is_optional else None
         self._ended = threading.Event()
+        self._answers: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._released = False
         self.result_arrived = False
         self._start_pulse = functools.partial(start_pulse, address, secret, hello["rank"], is_optional)
@@ -44,6 +46,10 @@ class Link:
 
     def send(self, message: Message) -> bool:
         return self.connected and self.channel.send(message)
+
+    def ask(self, message: Message) -> Message | None:
+        """Return the driver's answer, or None once it is out of reach."""
+        return self._answers.get() if self.send(message) else None
 
     def watch(self) -> None:
         """From now on, end this worker when the driver says that the job is over."""
@@ -74,8 +80,11 @@ class Link:
         while (message := self.channel.receive()) is not None:
             if message.kind == "stop" and not self._released:
                 os._exit(1)  # no exception can reach a function that is busy in native code
+            if message.kind == "answer":
+                self._answers.put(message)
             self.result_arrived |= message.kind == "arrived"
         self._ended.set()
+        self._answers.put(None)
         if not self._released:
             lost = "roundel: the connection to the driver was lost; this worker goes on without it"
             print(lost, file=sys.stderr)

@@ -23,17 +23,25 @@ class Predict(Protocol):
     @property
     def fields(self) -> pa.Schema: ...
 
+    @property
+    def use_gpu(self) -> bool | None:
+        """Whether an engine that must ask for a GPU should. None if it has enough."""
+
+    def on_gpu(self, address: str) -> "Predict":
+        """Return one that uses the GPU which an engine has given, if it can."""
+
     def __call__(self, data: pa.RecordBatch | pa.Table) -> list[pa.Array]: ...
 
 
-def load_once(key: Hashable, load: Callable[[], Predict], path: Sequence[str]) -> Predict:
+def load_once(key: Hashable, load: Callable[[], Predict], path: Sequence[str], gpu: str | None) -> Predict:
     """Engines unpickle the function for each task, so models are kept here. `path` finds their modules."""
+    key = key, gpu
     with _loading:
         if key not in _loaded:
             if len(_loaded) == _MAX_LOADED:
                 _loaded.popitem(last=False)
             sys.path += [entry for entry in path if entry not in sys.path]
-            _loaded[key] = load()
+            _loaded[key] = load() if gpu is None else load().on_gpu(gpu)
         _loaded.move_to_end(key)
         return _loaded[key]
 

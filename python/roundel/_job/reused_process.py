@@ -60,6 +60,8 @@ def torch_group_ended() -> Iterator[None]:
     yield
     if has_group() and not had_group:
         sys.modules["torch.distributed"].destroy_process_group()
+    if accelerate := sys.modules.get("accelerate.state"):  # where Hugging Face's Trainer keeps its rank
+        accelerate.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def _apply_thread_count() -> None:

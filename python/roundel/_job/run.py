@@ -33,6 +33,7 @@ def run_on_dataframe(
     columns: Sequence[str] | None = None,
     balance: bool = True,
     memory_limit: int | str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> list[T]:
     """Call `fn(shard, *args, **kwargs)` on every rank, with the group initialised; return results by rank.
 
@@ -45,6 +46,7 @@ def run_on_dataframe(
         columns: the columns that the workers need. By default they get all.
         balance: move surplus rows between ranks, until shards differ by at most one row.
         memory_limit: the memory that each shard may take, in bytes or as a string such as `"2GB"`.
+        storage_options: for the file system of a path, such as its credentials.
 
     Raises:
         ValueError: a column is missing, there are no rows, or the engine cannot run so many workers.
@@ -52,4 +54,4 @@ def run_on_dataframe(
         WorkerError: a rank failed, died or froze.
     """
     shard = ShardOptions(columns, bool(balance), memory_limit)
-    return run_job(fn, open_frame(df), Workers(num_proc), shard, args, kwargs)
+    return run_job(fn, open_frame(df, None, storage_options), Workers(num_proc), shard, args, kwargs)

@@ -104,6 +104,10 @@ class Supervisor:
                 self.output.write(message["rank"], message["stream"], message.blobs[0])
             case "event" if self.on_event is not None:
                 self.on_event(message["rank"], pickle.loads(message.blobs[0]))
+            case "question":
+                answer = self.on_event and self.on_event(message["rank"], pickle.loads(message.blobs[0]))
+                if link := self.links.get(message["rank"]):
+                    link.send(Message("answer", is_true=bool(answer)))
             case "done":
                 self._succeed(message["rank"], message.blobs)
             case "failed":

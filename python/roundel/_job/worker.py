@@ -66,7 +66,7 @@ def work(task: Task, seat: Seat) -> Pickled:
         raise
     else:
         if link is not None:
-            link.succeed([result.data] if seat.sends_result else ())
+            link.succeed(result.blobs() if seat.sends_result else ())
         return result
     finally:
         events.set_link(None)

@@ -1,5 +1,6 @@
 """Saving and loading stages where Spark ML does, through Spark's own file systems."""
 
+import contextlib
 import posixpath
 from typing import Any
 
@@ -8,6 +9,7 @@ from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, 
 from pyspark.sql import DataFrame, Row, SparkSession
 
 from roundel._engines.spark.sessions import cluster_of, is_connect
+from roundel._fit.stores.store import Store
 
 _PIECE_BYTES = 4 << 20
 _PIECES_PER_REQUEST = 12  # under Spark Connect, which limits a message to 128 MiB
@@ -58,12 +60,22 @@ def _fetch(pieces: DataFrame) -> list[Row]:
     return [row for each in groups for row in pieces.where(pieces.start.between(each[0], each[-1])).collect()]
 
 
+def _is_file(path: str) -> bool:
+    """Spark has file systems that this process lacks."""
+    with contextlib.suppress(Exception):
+        store = Store.create(path)
+        return bool(store.fs.isfile(store.get_localized_path(path)))
+    return False
+
+
 class StageReader(MLReader[Any]):
     def __init__(self, kind: Any) -> None:
         super().__init__()
         self._kind = kind
 
     def load(self, path: str) -> Any:
+        if _is_file(path):  # which the plain class has saved
+            return self._kind(**vars(self._kind._wraps.load(path)))
         spark = self.sparkSession
         metadata = DefaultParamsReader.loadMetadata(path, _spark_for_metadata(spark))
         if metadata["paramMap"]:  # Horovod keeps its pickles there

@@ -9,8 +9,9 @@ from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
+from roundel._data.held_out import HELD_OUT
 from roundel._fit.parameters.fields import Parameter, add_accessors, parameters_of
-from roundel._fit.stores.parquet import HELD_OUT, Folder
+from roundel._fit.stores.parquet import Folder
 from roundel._fit.stores.store import FilesystemStore
 from roundel.spark._stage_files import StageReader, StageWriter
 
@@ -99,6 +100,14 @@ class ModelStage(_Stage, pyspark.ml.Model):
     def plot_loss(self, ax: Any = None) -> Any:
         """Draw each epoch's training and validation loss on Matplotlib axes, or new ones, and return them."""
         return self._unwrap().plot_loss(ax)
+
+    def evaluate(self, df: Any, num_proc: int | None = None, backend: Any = None) -> dict[str, Any]:
+        """Return the loss and the metrics over all the rows of `df`, by name, computed on the executors."""
+        return dict(self._unwrap().evaluate(df, num_proc, backend))
+
+    def save(self, path: str, include_optimizer: bool = True) -> None:
+        """Save it as Spark ML does. Without its optimizer's state it predicts the same, and is smaller."""
+        StageWriter(self, self._wraps._pack(self._given(), include_optimizer)).save(path)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         transformed: DataFrame = self._unwrap().transform(dataset)

@@ -192,7 +192,7 @@ def test_paths_that_hold_no_table_are_named(tmp_path):
     with pytest.raises(ValueError, match=r"b\.parquet is Parquet and .*a\.csv is CSV"):
         Shard(tmp_path)
     (tmp_path / "_delta_log").mkdir()
-    with pytest.raises(ValueError, match="can hold deleted rows"):
+    with pytest.raises(ValueError, match="is a Delta table"):
         Shard(tmp_path)
 
 

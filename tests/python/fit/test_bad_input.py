@@ -31,7 +31,7 @@ def holding(value):
         ({"feature_cols": ["text"]}, "'text'"),
         ({"feature_cols": "x"}, "feature_cols must be a list"),
         ({"label_cols": None}, "label_cols must be a list"),
-        ({"input_shapes": None}, "input_shapes must be a list"),
+        ({"input_shapes": 3}, "input_shapes must be a list"),
         ({"input_shapes": [[-1, 3], [-1, 3]]}, "input_shapes must be a list with one entry"),
         ({"input_shapes": [[3, -1]]}, r"input_shapes\[0\] must be a shape"),
         ({"feature_cols": ["id"]}, r"'id' has 1 value.*input_shapes\[0\] = \[-1, 3\]"),
@@ -98,7 +98,11 @@ def test_zero_rows():
 @pytest.mark.parametrize(
     ("columns", "changes", "message"),
     [
-        ({"y": [1.0, 2.0, None]}, {}, "'y' has 1 null: fill or drop them first$"),
+        (
+            {"y": [1.0, 2.0, None]},
+            {},
+            "'y' has 1 null: fill or drop them first, or give preprocess an Impute$",
+        ),
         ({"x": [[1.0, 2.0]] * 3}, {}, r"'x'.*input_shapes|input_shapes.*'x'"),
         ({"x": [[1, 2, 2**24 + 1]] * 3}, {}, r"'x'.*input_dtypes"),
         ({"held_out": [False] * 3}, {"validation": "held_out"}, "validation"),

@@ -201,7 +201,7 @@ def test_format_1_says_that_its_split_is_lost_and_forgets_its_best_figure(tmp_pa
         (lambda good: saved(load(good) | {"model": nn.Linear(3, 1)}), {}, "more than tensors"),
         (lambda good: saved({"model": load(good)["model"]}), {}, "not written by Roundel"),
         (lambda good: saved(load(good) | {"roundel": '{"format": 3}'}), {}, "format 3"),
-        (bytes, {"model": nn.Linear(3, 2)}, "size mismatch"),
+        (bytes, {"model": nn.Linear(3, 2), "loss": lambda *_: 0}, "size mismatch"),
         (bytes, {"optimizer": torch.optim.Adam(nn.Linear(3, 1).parameters())}, "SGD, not Adam"),
     ],
 )

@@ -20,7 +20,10 @@ MAIN_ONLY = [
     "engines/dask",
     "frameworks/keras_on_tensorflow",  # TensorFlow and scikit-learn
     "fit/test_object_store.py",  # moto and s3fs
-    "fit/test_demo.py",  # scikit-learn
+    "data/test_tables.py",  # deltalake, pyiceberg and datasets
+    "fit/test_hugging_face.py",
+    "fit/test_mlflow.py",
+    *("fit/test_demo.py", "fit/test_examples.py", "data/test_steps.py"),  # scikit-learn
 ]
 
 

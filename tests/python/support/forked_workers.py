@@ -19,6 +19,13 @@ from pathlib import Path
 
 TORCH = ("roundel._frameworks.torch.estimator", "roundel._engines.local.program", "torch._dynamo", "pandas")
 LIGHTNING = (*TORCH, "lightning", "torch.utils.tensorboard", "roundel._frameworks.lightning.estimator")
+TRANSFORMERS = (
+    *TORCH,
+    *(
+        f"transformers.{name}"
+        for name in ("trainer", "models.bert.modeling_bert", "models.gpt2.modeling_gpt2")
+    ),
+)
 KERAS = ("roundel._frameworks.keras.estimator",)
 SPARK = (
     *TORCH,
@@ -47,6 +54,12 @@ def use(monkeypatch, modules=TORCH, absent=""):
         return python_command(python(modules, absent), module)
 
     monkeypatch.setattr("roundel._engines.local.crew.python_command", command)
+
+
+def run_example(path, folder, modules=TORCH):
+    """Return what a program prints. It and its workers have imported `modules`."""
+    env = os.environ | {"PYSPARK_PYTHON": python(modules)}
+    return subprocess.check_output([python(modules), path], cwd=folder, env=env, text=True)
 
 
 def hide(module, folder):

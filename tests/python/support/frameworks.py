@@ -10,6 +10,8 @@ START = np.array([0.5, -0.25, 0.125, 1.0], np.float32)  # w, then b
 
 
 class Torch:
+    FIGURES = ("loss", "group_0_y")  # of `evaluate`
+
     def estimator(self, **shared):
         """Return an estimator with the mean squared error as its loss, and the absolute one as a metric."""
         import torch
@@ -49,6 +51,8 @@ class Torch:
 
 
 class Lightning(Torch):
+    FIGURES = ("val_loss", "val_error")
+
     def estimator(self, **shared):
         from support.lit import MeasuredLine
 
@@ -63,6 +67,8 @@ class Lightning(Torch):
 
 class Keras:
     """On the backend that KERAS_BACKEND names. keras_backends runs the suite again for TensorFlow."""
+
+    FIGURES = ("loss", "mae")
 
     def estimator(self, **shared):
         from support.keras_models import keras, line

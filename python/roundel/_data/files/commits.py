@@ -75,7 +75,7 @@ class Commits:
         if table:
             raise ValueError(
                 f"{self._shown(folder)} is {table} table, whose files can hold deleted rows: "
-                "open the table with Spark or with its own library, and pass that"
+                f"{'open it with Spark' if 'Hudi' in table else 'give that folder alone'}, and not its files"
             )
         return self._streamed_files(folder) if _STREAM_LOG in found else None
 

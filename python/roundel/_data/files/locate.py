@@ -9,7 +9,7 @@ import posixpath
 import re
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -18,7 +18,6 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from roundel._data.files.commits import Commits, without_secrets
-from roundel._data.files.stated import Csv
 
 
 class Format(Enum):
@@ -109,12 +108,6 @@ class File:
             raise ValueError(f"cannot read {self.name}: {error}") from error
 
 
-def is_path(data: object) -> bool:
-    if isinstance(data, list | tuple):
-        return bool(data) and all(isinstance(item, str | os.PathLike) for item in data)
-    return isinstance(data, str | os.PathLike | Csv)
-
-
 def _is_hidden(relative: str) -> bool:
     """Such as _SUCCESS, _temporary/, checksums, and a file that Hadoop is still copying."""
     parts = relative.split("/")
@@ -186,14 +179,14 @@ def expand(filesystem: Any, path: str, commits: Commits) -> list[File]:
     return files
 
 
-def _files_at(urls: Iterable[str]) -> Iterator[File]:
+def _files_at(urls: Iterable[str], options: Mapping[str, Any]) -> Iterator[File]:
     from fsspec.core import url_to_fs  # Slow to import, and most shards come from no file.
 
     known: dict[Any, Commits] = {}
     uncommitted = None
     is_empty = True
     for url in urls:
-        filesystem, path = url_to_fs(url)
+        filesystem, path = url_to_fs(url, **options)
         if filesystem not in known:
             filesystem.invalidate_cache()
             known[filesystem] = Commits(filesystem)
@@ -226,10 +219,10 @@ def format_of(file: File, as_text: bool = False) -> Format:
     return format or Format.CSV
 
 
-def locate(paths: Any, as_text: bool = False) -> tuple[list[File], Format]:
+def locate(paths: Any, as_text: bool, options: Mapping[str, Any]) -> tuple[list[File], Format]:
     """The files in order, each once."""
     urls = map(os.fspath, paths if isinstance(paths, list | tuple) else [paths])
-    files = list({(file.protocol, file.path): file for file in _files_at(urls)}.values())
+    files = list({(file.protocol, file.path): file for file in _files_at(urls, options)}.values())
     by_format = {format_of(file, as_text): file for file in reversed(files)}
     if len(by_format) > 1:
         kinds = " and ".join(f"{file.name} is {format.value}" for format, file in by_format.items())

@@ -69,44 +69,54 @@ class ParquetPart(ColumnarPart):
     def _read_units(
         self, file: File, stream: pa.NativeFile, units: range, size: int
     ) -> Iterator[pa.RecordBatch]:
-        import pyarrow.parquet as pq
+        return read_rows(stream, list(dict.fromkeys(self._schema.names)), units, size, file.is_local)
 
-        names = list(dict.fromkeys(self._schema.names))
-        # With a buffer, a row group is read a page at a time rather than whole.
-        buffer_size = max(size // len(names), 64 << 10 if file.is_local else 1 << 20)
-        open_file = functools.partial(
-            pq.ParquetFile,
-            stream,
-            buffer_size=buffer_size,
-            pre_buffer=False,
-            page_checksum_verification=True,
-            coerce_int96_timestamp_unit=INT96_UNIT,
-        )
-        reader = open_file()
-        int96 = _int96_columns(reader)
-        calendar = Calendar(reader.metadata.metadata or {}, int96)
-        start = 0
-        for index in range(reader.num_row_groups):
-            group = reader.metadata.row_group(index)
-            row, start = start, start + group.num_rows
-            if start <= units.start or row >= units.stop or group.num_rows == 0:
-                continue
-            rows = max(1, size * group.num_rows // max(1, _decoded_bytes(group, names)))
-            for batch in _batches(reader, open_file, index, names, min(rows, group.num_rows), size):
-                first = max(units.start - row, 0)
-                if first < len(batch):
-                    own = batch.slice(first, units.stop - row - first)
-                    if int96:
-                        own = pa.RecordBatch.from_arrays(own.columns, schema=_marked(own.schema, int96))
-                    yield calendar.gregorian(own)
-                row += len(batch)
-                if row >= units.stop:
-                    return
-            if row != start:
-                found = row - start + group.num_rows
-                raise ValueError(
-                    f"its footer gives row group {index} {group.num_rows} rows, but it has {found}"
-                )
+
+def names_in_file(stream: pa.NativeFile) -> list[str]:
+    import pyarrow.parquet as pq
+
+    return list(pq.ParquetFile(stream).schema_arrow.names)
+
+
+def read_rows(
+    stream: pa.NativeFile, names: list[str], units: range, size: int, is_local: bool
+) -> Iterator[pa.RecordBatch]:
+    """Some columns of a range of a file's rows, in batches of about `size` bytes."""
+    import pyarrow.parquet as pq
+
+    # With a buffer, a row group is read a page at a time rather than whole.
+    buffer_size = max(size // len(names), 64 << 10 if is_local else 1 << 20)
+    open_file = functools.partial(
+        pq.ParquetFile,
+        stream,
+        buffer_size=buffer_size,
+        pre_buffer=False,
+        page_checksum_verification=True,
+        coerce_int96_timestamp_unit=INT96_UNIT,
+    )
+    reader = open_file()
+    int96 = _int96_columns(reader)
+    calendar = Calendar(reader.metadata.metadata or {}, int96)
+    start = 0
+    for index in range(reader.num_row_groups):
+        group = reader.metadata.row_group(index)
+        row, start = start, start + group.num_rows
+        if start <= units.start or row >= units.stop or group.num_rows == 0:
+            continue
+        rows = max(1, size * group.num_rows // max(1, _decoded_bytes(group, names)))
+        for batch in _batches(reader, open_file, index, names, min(rows, group.num_rows), size):
+            first = max(units.start - row, 0)
+            if first < len(batch):
+                own = batch.slice(first, units.stop - row - first)
+                if int96:
+                    own = pa.RecordBatch.from_arrays(own.columns, schema=_marked(own.schema, int96))
+                yield calendar.gregorian(own)
+            row += len(batch)
+            if row >= units.stop:
+                return
+        if row != start:
+            found = row - start + group.num_rows
+            raise ValueError(f"its footer gives row group {index} {group.num_rows} rows, but it has {found}")
 
 
 def _batches(

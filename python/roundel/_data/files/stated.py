@@ -1,8 +1,9 @@
-"""What a user can say about CSV files, in place of a guess."""
+"""What a user can say about files: how to reach them, and how CSV is written."""
 
 import codecs
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 
@@ -46,3 +47,24 @@ class Csv:
                 raise ValueError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
         if self.thousands in (".", ","):
             object.__setattr__(self, "decimal", ".,".replace(self.thousands, ""))
+
+
+@dataclass(frozen=True)
+class Located:
+    """Whatever `is_path`, with its `storage_options`."""
+
+    path: Any
+    options: Mapping[str, Any] = field(repr=False)
+
+
+def is_path(data: object) -> bool:
+    if isinstance(data, list | tuple):
+        return bool(data) and all(isinstance(item, str | os.PathLike) for item in data)
+    return isinstance(data, str | os.PathLike | Csv | Located)
+
+
+def located(data: Any, storage_options: Mapping[str, Any] | None) -> Any:
+    """Anything but a path has its own way to its rows."""
+    if not isinstance(storage_options, Mapping | None):
+        raise ValueError(f"storage_options must be a dict, not {type(storage_options).__name__}")
+    return Located(data, storage_options) if storage_options and is_path(data) else data

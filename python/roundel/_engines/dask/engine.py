@@ -15,7 +15,9 @@ from distributed import Client, get_client, secede
 from roundel._comm import settings
 from roundel._data import sources
 from roundel._data.cells import pandas_names
+from roundel._data.held_out import HELD_OUT, marked
 from roundel._engines.dask.crew import DaskCrew
+from roundel._engines.dask.host import own_gpu
 from roundel._job import checks
 from roundel._job.engine import Crew, Engine, Source, Workers
 from roundel._job.prediction import Predict, extended, load_once
@@ -44,9 +46,9 @@ class DaskEngine(Engine):
         assert task.shard is not None
         client, columns = _client(), task.shard.columns
         count = None if workers.count is None else checks.check_count("num_proc", workers.count)
-        partitions = client.compute(_projected(source.df, columns).to_delayed())
-        tables = client.map(sources.to_table, partitions, columns=columns, key=f"roundel-{uuid.uuid4()}")
-        del partitions
+        tables = _tables(client, source.df, columns, None if source.held_out is None else False)
+        if source.held_out is not None:
+            tables += _tables(client, source.held_out.df, columns, True)
         lengths = client.map(len, tables)
         client.wait_for_workers(1, settings.start_timeout())  # an adaptive cluster grows once it has tasks
         sizes = client.gather(lengths)
@@ -76,6 +78,19 @@ def _client() -> Client:
         ) from None
 
 
+def _tables(client: Client, df: Any, columns: Sequence[str] | None, is_held_out: bool | None) -> list[Any]:
+    columns = columns if is_held_out is None else [name for name in columns or () if name != HELD_OUT]
+    partitions = client.compute(_projected(df, columns).to_delayed())
+    return client.map(
+        _table, partitions, columns=columns, is_held_out=is_held_out, key=f"roundel-{uuid.uuid4()}"
+    )
+
+
+def _table(partition: Any, columns: Sequence[str] | None, is_held_out: bool | None) -> pa.Table:
+    table = sources.to_table(partition, columns)
+    return table if is_held_out is None else marked(table, is_held_out)
+
+
 def _projected(df: Any, columns: Sequence[str] | None) -> Any:
     if columns is None:
         return df
@@ -88,7 +103,7 @@ def _schema_of(partition: Any) -> pa.Schema | None:
 
 
 def _roundel_predict(partition: Any, model: Pickled, key: str, path: list[str]) -> Any:
-    predict = load_once(key, model.open, path)
+    predict = load_once(key, model.open, path, own_gpu() or None)
     return extended(partition, predict.fields, predict(sources.to_table(partition, predict.columns)))
 
 

@@ -33,10 +33,15 @@ class Whereabouts(NamedTuple):
     network: str
     ip: str
     threads: int
-    gpu: str  # the first that it sees, which dask-cuda makes its own
+    gpu: str
     command: list[str]
     folder: str
     path: list[str]
+
+
+def own_gpu() -> str:
+    """Return the first that this worker is told to see, which dask-cuda makes its own."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0].strip()
 
 
 def whereabouts(dask_worker: Any) -> Whereabouts:
@@ -44,7 +49,7 @@ def whereabouts(dask_worker: Any) -> Whereabouts:
         network_id(),
         dask_worker.ip,
         dask_worker.state.nthreads,
-        os.environ.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0].strip(),
+        own_gpu(),
         python_command(sys.executable, PROGRAM),
         os.getcwd(),
         [os.path.abspath(entry) for entry in sys.path],

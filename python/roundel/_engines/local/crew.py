@@ -3,10 +3,12 @@
 import os
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from roundel._comm.channel import Message
+from roundel._comm.channel import Blob, Message
 from roundel._engines.local.processes import Placement, ProcessCrew, python_command
+from roundel._job.engine import Source
 from roundel._job.output import Output
 from roundel._job.task import Task
 
@@ -22,7 +24,7 @@ class TaskCrew(ProcessCrew):
     def __init__(
         self, task: Task, placement: Placement, output: Output | None = None, parts: Sequence[object] = ()
     ) -> None:
-        self._task, self._parts = pickle.dumps(task), parts
+        self._task, self._parts = _pieces(task), parts
         self._path = [os.path.abspath(entry) for entry in sys.path]
         command = python_command(placement.python, PROGRAM)
         super().__init__(command, placement, output or Output(placement.size), greet=self._greet)
@@ -31,7 +33,7 @@ class TaskCrew(ProcessCrew):
         try:
             super().stop(cause)
         finally:  # the relay and a traceback refer to this object, which must not keep the rows
-            self._parts = ()
+            self._task, self._parts = [], ()
 
     def _share_of(self, rank: int) -> tuple[object, list[str], bool]:
         """Return a rank's part, where it finds modules, and whether that is only after its Python's own."""
@@ -43,12 +45,28 @@ class TaskCrew(ProcessCrew):
 
     def _greet(self, rank: int) -> Message:
         part, path, other_python = self._share_of(rank)
-        buffers: list[pickle.PickleBuffer] = []  # these are sent from where they lie
-        blobs = [self._task, pickle.dumps(part, 5, buffer_callback=buffers.append)]
         return Message(
             "work",
-            [*blobs, *(each.raw() for each in buffers)],
+            [*self._task, *_pieces(part)],
+            task_blobs=len(self._task),
             path=path,
             other_python=other_python,
             argv=sys.argv,
         )
+
+
+def parts_of(source: Source, task: Task, split: Callable[[Source, Any], Sequence[Any]]) -> Sequence[Any]:
+    """Return each rank's part, given how to `split` some columns of one frame."""
+    from roundel._data.held_out import HELD_OUT, BothParts  # a job without data starts sooner without pyarrow
+
+    assert task.shard is not None
+    if source.held_out is None:
+        return split(source, task.shard.columns)
+    columns = [name for name in task.shard.columns or () if name != HELD_OUT]
+    return list(map(BothParts, split(source, columns), split(source.held_out, columns)))
+
+
+def _pieces(obj: object) -> list[Blob]:
+    """Return a pickle and its buffers, which are sent from where they lie."""
+    buffers: list[pickle.PickleBuffer] = []
+    return [pickle.dumps(obj, 5, buffer_callback=buffers.append), *(each.raw() for each in buffers)]

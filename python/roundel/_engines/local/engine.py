@@ -2,13 +2,14 @@
 
 import dataclasses
 import sys
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 
 from roundel._data import sources
-from roundel._engines.local.crew import TaskCrew
+from roundel._engines.local.crew import TaskCrew, parts_of
 from roundel._engines.local.hosts import place_ranks
 from roundel._engines.local.processes import Placement
 from roundel._job import checks
@@ -16,6 +17,8 @@ from roundel._job.engine import Crew, Engine, Source, Workers
 from roundel._job.prediction import Predict, extended
 from roundel._job.resources import usable_cores
 from roundel._job.task import Task
+
+_FIRST_ROWS = 16
 
 
 class LocalEngine(Engine):
@@ -29,11 +32,12 @@ class LocalEngine(Engine):
         assert task.shard is not None
         gpus = (lambda: 0) if workers.use_gpu is False else workers.count_gpus
         size = checks.count_or("num_proc", workers.count, lambda: gpus() or usable_cores())
-        parts = sources.split(source.rows, size, task.shard.columns, task.shard.memory_limit)
+        limit = task.shard.memory_limit
+        parts = parts_of(source, task, lambda each, columns: sources.split(each.rows, size, columns, limit))
         return TaskCrew(task, Placement(place_ranks(size)), parts=parts)
 
     def transform(self, source: Source, predict: Predict) -> Any:
-        df, fields = source.df, predict.fields
+        df, fields, predict = source.df, predict.fields, predict.on_gpu("0")
         if isinstance(df, pa.RecordBatchReader):
             batches = (extended(batch, fields, predict(batch)) for batch in df)
             return pa.RecordBatchReader.from_batches(
@@ -46,8 +50,17 @@ class LocalEngine(Engine):
             return _extended_polars(df, predict)
         if sources.is_a(df, "polars", "LazyFrame"):
             return _extended_polars(df.collect(), predict).lazy()
+        if sources.is_a(df, "datasets", "Dataset"):
+            package = sys.modules["datasets"]
+            added = pa.Table.from_arrays(predict(sources.to_table(df, predict.columns)), schema=fields)
+            return package.concatenate_datasets(
+                [df, package.Dataset(added, fingerprint=uuid.uuid4().hex)], axis=1
+            )
         data = df if isinstance(df, pa.Table | pa.RecordBatch) else sources.to_table(source.rows)
         return extended(data, fields, predict(data))
+
+    def first_rows(self, source: Source, columns: list[str]) -> pa.Table | None:
+        return sources.first_rows(source.rows, columns, _FIRST_ROWS)
 
     def keep(self, source: Source, columns: list[str]) -> Source:
         """A stream gives its rows only once, so they are put aside, on disk if they are many."""

@@ -41,8 +41,8 @@ def main() -> None:
     link.watch()
     sys.path[:] = [*sys.path, *work["path"]] if work["other_python"] else work["path"]
     sys.argv[:] = work["argv"]
-    task, *part = work.blobs
+    (task, *buffers), part = work.blobs[: work["task_blobs"]], list(work.blobs[work["task_blobs"] :])
     del work
-    worker.work(pickle.loads(task), _Seat(job, link, part))
+    worker.work(pickle.loads(task, buffers=buffers), _Seat(job, link, part))
     if not link.result_arrived:
         sys.exit("roundel: the result could not be sent to the driver")

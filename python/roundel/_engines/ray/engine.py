@@ -10,6 +10,7 @@ import ray
 from ray.data import Dataset
 from ray.data.dataset import MaterializedDataset
 
+from roundel._data.held_out import marked
 from roundel._engines.ray import datasets, placement
 from roundel._engines.ray.blocks import BlockPart, Slice, read_block
 from roundel._engines.ray.crew import RayCrew
@@ -24,6 +25,8 @@ from roundel._job.run import run_job
 from roundel._job.task import ShardOptions, Task
 
 T = TypeVar("T")
+
+_GPU_TASK_ROWS = 8192  # Ray does not give a task with a GPU whole blocks
 
 
 class RayEngine(Engine):
@@ -67,6 +70,16 @@ class RayEngine(Engine):
             team.abort(error)
             raise
 
+    def join(self, source: Source, held_out: Source, columns: list[str]) -> Source:
+        def with_mark(ds: Dataset, is_held_out: bool) -> Dataset:
+            def roundel_mark(block: Any) -> Any:
+                return marked(read_block(block, columns), is_held_out)
+
+            ds = datasets.projected(ds, columns)
+            return ds.map_batches(roundel_mark, batch_size=None, batch_format=None, zero_copy_batch=True)
+
+        return dataclasses.replace(source, df=with_mark(source.df, False).union(with_mark(held_out.df, True)))
+
     def transform(self, source: Source, predict: Predict) -> Dataset:
         """It runs as tasks. A pool of actors would hold CPUs that earlier steps, or a later fit, may need."""
         ds: Dataset = source.df
@@ -78,11 +91,17 @@ class RayEngine(Engine):
         key, ref, path = uuid.uuid4(), ray.put(RayPickled(predict)), project_path()
 
         def roundel_predict(block: Any) -> Any:  # the name shows in Ray's progress bars
-            loaded = load_once(key, lambda: ray.get(ref).open(), path)
+            loaded = load_once(
+                key, lambda: ray.get(ref).open(), path, next(map(str, ray.get_gpu_ids()), None)
+            )
             return extended(block, loaded.fields, loaded(read_block(block, loaded.columns)))
 
+        # By default a GPU is asked for only if one is free, since its holder may be waiting for these rows.
+        is_free = predict.use_gpu is None and ray.available_resources().get("GPU", 0) >= 1
+        on_gpus = (predict.use_gpu or is_free) and placement.has_gpu(True)
+        options: Any = {"num_gpus": 1, "batch_size": _GPU_TASK_ROWS} if on_gpus else {"batch_size": None}
         # With no format a block comes as it is, so only its features are converted.
-        return ds.map_batches(roundel_predict, batch_size=None, batch_format=None, zero_copy_batch=True)
+        return ds.map_batches(roundel_predict, batch_format=None, zero_copy_batch=True, **options)
 
 
 def with_gpus(options: RayBackend, use_gpu: bool | None) -> RayBackend:

@@ -28,8 +28,9 @@ class _Artifact:
 
 def for_executors(pickled: Pickled, session: SparkSession) -> Pickled:
     """Return something that is `pickled` once an executor has unpickled it."""
-    if len(pickled.data) <= _LARGEST_IN_A_PLAN or not is_connect(session):
+    if sum(map(len, pickled.blobs())) <= _LARGEST_IN_A_PLAN or not is_connect(session):
         return pickled
+    pickled = pickled.in_one_piece()
     name = f"roundel-{hashlib.sha256(pickled.data).hexdigest()}"
     if name not in _sent.setdefault(session, set()):
         with tempfile.TemporaryDirectory() as folder:

@@ -120,7 +120,9 @@ class _Seat(worker.Seat):
                     BLAME_SECONDS
                 )  # Spark reports only the first task to fail, which should be the peer
             raise RuntimeError(failure_text(failure, self.transcript)) from None
-        return b"" if self.link is not None and self.link.result_arrived else result.data
+        return (
+            b"" if self.link is not None and self.link.result_arrived else bytes(result.in_one_piece().data)
+        )
 
     def _connect(self) -> None:
         job, partition = self._job, self._context.partitionId()

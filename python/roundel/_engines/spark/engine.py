@@ -6,12 +6,14 @@ from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
+from pyspark.sql.functions import lit
 
+from roundel._data.held_out import HELD_OUT
 from roundel._engines.spark.backend import SparkBackend
 from roundel._engines.spark.crew import SparkCrew
 from roundel._engines.spark.layout import arrow_schema
 from roundel._engines.spark.options import Options
-from roundel._engines.spark.predictions import append_predictions
+from roundel._engines.spark.predictions import append_predictions, quoted
 from roundel._engines.spark.sessions import cluster_of, is_connect
 from roundel._job.engine import Crew, Engine, Source, Workers
 from roundel._job.prediction import Predict
@@ -37,6 +39,16 @@ class SparkEngine(Engine):
 
     def transform(self, source: Source, predict: Predict) -> DataFrame:
         return append_predictions(source.df, predict)
+
+    def join(self, source: Source, held_out: Source, columns: list[str]) -> Source:
+        first, second = (
+            each.df.select(*map(quoted, columns), lit(each is held_out).alias(HELD_OUT))
+            for each in (source, held_out)
+        )
+        return dataclasses.replace(source, df=first.union(second))
+
+    def reaches_driver(self, source: Source) -> bool:
+        return not is_connect(source.df.sparkSession)
 
     def can_deliver(self, source: Source, shares_files: Callable[[], bool]) -> bool:
         if not is_connect(session := source.df.sparkSession):

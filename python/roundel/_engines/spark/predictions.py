@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
+from pyspark import TaskContext
 from pyspark.ml.functions import array_to_vector
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 from pyspark.sql.pandas.types import from_arrow_type
-from pyspark.sql.types import ArrayType, NullType, StructField, StructType, UserDefinedType
+from pyspark.sql.types import ArrayType, DoubleType, NullType, StructField, StructType, UserDefinedType
 
 from roundel._engines.spark.artifacts import for_executors
 from roundel._engines.spark.layout import arrow_schema, choose
@@ -27,7 +28,7 @@ def append_predictions(df: DataFrame, predictor: Predict) -> DataFrame:
     """Return `df` with the predictor's columns after its own."""
     pickled = Pickled(predictor)
     key, sent = hashlib.sha256(pickled.data).digest(), for_executors(pickled, df.sparkSession)
-    load = functools.partial(load_once, key, sent.open, project_path())
+    load = functools.partial(_load, key, sent, project_path())
     added = StructType([StructField(field.name, from_arrow_type(field.type)) for field in predictor.fields])
     # Arrow UDFs came with Spark 4.1. They take columns by name, in which Spark ignores case.
     folded = collections.Counter(name.lower() for name in df.columns)
@@ -35,9 +36,15 @@ def append_predictions(df: DataFrame, predictor: Predict) -> DataFrame:
     return (_through_udf if by_name else _through_map)(df, load, predictor.columns, added)
 
 
+def _load(key: bytes, pickled: Pickled, path: list[str]) -> Predict:
+    gpu = (context := TaskContext.get()) and context.resources().get("gpu")
+    return load_once(key, pickled.open, path, gpu.addresses[0] if gpu and gpu.addresses else None)
+
+
 def _finished(column: Column, field: StructField) -> Column:
-    """Predictions of several values travel as arrays, and end as vectors."""
-    return (array_to_vector(column) if isinstance(field.dataType, ArrayType) else column).alias(field.name)
+    """Predictions of several floats travel as arrays, and end as vectors."""
+    is_vector = isinstance(field.dataType, ArrayType) and field.dataType.elementType == DoubleType()
+    return (array_to_vector(column) if is_vector else column).alias(field.name)
 
 
 def _through_udf(df: DataFrame, load: Load, features: list[str], added: StructType) -> DataFrame:
@@ -51,8 +58,8 @@ def _through_udf(df: DataFrame, load: Load, features: list[str], added: StructTy
 
     def bundle(names: list[str]) -> Column:
         if len(names) > 1:
-            return sql.expr(f"array({', '.join(map(_quoted, names))})")
-        column = sql.col(_quoted(names[0]))
+            return sql.expr(f"array({', '.join(map(quoted, names))})")
+        column = sql.col(quoted(names[0]))
         return sql.unwrap_udt(column) if isinstance(df.schema[names[0]].dataType, UserDefinedType) else column
 
     # Spark would move the function below joins and limits, onto rows that the frame does not have. It cannot
@@ -89,6 +96,6 @@ def _through_map(df: DataFrame, load: Load, features: list[str], added: StructTy
     return mapped.select(*own, *finished).toDF(*(field.name for field in fields))
 
 
-def _quoted(name: str) -> str:
+def quoted(name: str) -> str:
     """What names exactly this column, dots and all."""
     return "`" + name.replace("`", "``") + "`"

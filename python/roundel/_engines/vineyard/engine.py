@@ -1,10 +1,13 @@
 """The engine for a Frame. The driver reads its metadata, and leaves the rows to the ranks."""
 
+import os
+from typing import Any
+
 import pyarrow as pa
 
 from roundel._comm import state
 from roundel._data.peers import Peers, Steps
-from roundel._engines.local.crew import TaskCrew
+from roundel._engines.local.crew import TaskCrew, parts_of
 from roundel._engines.local.hosts import count_slots, place_ranks
 from roundel._engines.local.processes import Placement
 from roundel._engines.vineyard import arrays
@@ -24,14 +27,16 @@ class VineyardEngine(Engine):
         return VineyardPart(source.df, None).schema()
 
     def start(self, task: Task, source: Source, workers: Workers) -> Crew:
-        assert task.shard is not None
-        placement, chunks = _placement(source.df, workers.count), chunks_of(source.df)
-        common_schema(chunks, task.shard.columns)  # a misspelt column need not wait for the workers
-        if not any(chunk.rows for chunk in chunks):
-            raise ValueError("the data has zero rows")
-        return TaskCrew(
-            task, placement, parts=[VineyardPart(source.df, task.shard.columns, chunks)] * placement.size
-        )
+        placement = _placement(source.df, workers.count)
+
+        def split(each: Source, columns: Any) -> list[VineyardPart]:
+            chunks = chunks_of(each.df)
+            common_schema(chunks, columns)  # a misspelt column need not wait for the workers
+            if not any(chunk.rows for chunk in chunks):
+                raise ValueError("the data has zero rows")
+            return [VineyardPart(each.df, columns, chunks)] * placement.size
+
+        return TaskCrew(task, placement, parts=parts_of(source, task, split))
 
     def transform(self, source: Source, predict: Predict) -> Frame:
         """Each new chunk lies beside one of the frame's, and shares its columns."""
@@ -58,12 +63,12 @@ def _predict_on_rank(frame: Frame, chunks: list[Chunk], predict: Predict) -> int
 
 def _predict(frame: Frame, chunks: list[Chunk], predict: Predict, peers: Peers) -> int:
     def steps(draft: Draft) -> Steps[int]:
-        reader = Reader(frame)
+        reader, placed = Reader(frame), predict.on_gpu(os.environ.get("LOCAL_RANK", "0"))
         own = {}
         for place, _, _ in (yield from reader.divide(chunks, peers, whole=True)):
             instance, meta = reader.open(chunks[place])
             features = arrays.read(meta, predict.columns, instance.blobs(meta), mapped=True)
-            predictions = dict(zip(predict.fields.names, predict(features), strict=True))
+            predictions = dict(zip(predict.fields.names, placed(features), strict=True))
             own[place] = draft.extended(instance, meta, predictions, place)
         made = dict(sorted(item for theirs in (yield own) for item in theirs.items()))
         return int((yield draft.collection(reader.home, [*made.values()]) if peers.rank == 0 else None)[0])

@@ -1,7 +1,9 @@
 """Saved estimators and models: a zip file with plain parameters as JSON, and the framework's own files."""
 
+import glob
 import io
 import json
+import posixpath
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -23,7 +25,7 @@ class Saveable(Parameterized, ABC):
 
     @staticmethod
     @abstractmethod
-    def _freeze(values: Mapping[str, Any]) -> dict[str, bytes]:
+    def _freeze(values: Mapping[str, Any], include_optimizer: bool) -> dict[str, bytes]:
         """Return files that hold the parameters which JSON cannot."""
 
     @staticmethod
@@ -31,25 +33,38 @@ class Saveable(Parameterized, ABC):
     def _thaw(files: Mapping[str, bytes]) -> dict[str, Any]:
         """Undo `_freeze`."""
 
-    def save(self, path: PathLike, overwrite: bool = False) -> None:
-        """Write one file, atomically, to a path or an fsspec URL. `store` and `backend` are left out."""
+    def save(self, path: PathLike, overwrite: bool = False, include_optimizer: bool = True) -> None:
+        """Write one file, atomically, to a path or an fsspec URL. `store` and `backend` are left out.
+
+        A model without its optimizer's state predicts the same, from a file that may be a third of the size.
+        """
         store = Store.create(path)
         if not overwrite and store.exists(path):
             raise FileExistsError(f"{path} exists; give overwrite=True to replace it")
-        store._write(path, self._pack({name: getattr(self, name) for name in parameters_of(type(self))}))
+        values = {name: getattr(self, name) for name in parameters_of(type(self))}
+        store._write(path, self._pack(values, include_optimizer))
 
     @classmethod
     def load(cls: type[T], path: PathLike) -> T:
-        """Read what `save` wrote. This runs the pickled code in it, so load only files that you trust."""
-        return cls(**cls._unpack(Store.create(path).read(path), path))
+        """Read what `save` or a Spark ML stage wrote. This runs pickled code, so load only what you trust."""
+        store = Store.create(path)
+        folder = store.get_localized_path(path)
+        packed = _read_stage(store.fs, folder) if store.fs.isdir(folder) else store.read(path)
+        return cls(**cls._unpack(packed, path))
 
     @classmethod
-    def _pack(cls, values: Mapping[str, Any]) -> bytes:
+    def _pack(cls, values: Mapping[str, Any], include_optimizer: bool = True) -> bytes:
         declared = parameters_of(cls)
+        if not include_optimizer and "history" not in declared:
+            raise ValueError(
+                "an estimator needs its optimizer: include_optimizer=False is for a fitted model"
+            )
         values = {name: value for name, value in values.items() if declared[name].saved and value is not None}
         plain = {name: value for name, value in values.items() if _is_json(value)}
         index = {"format": FORMAT, "class": cls._saved_as, "parameters": plain}
-        files = cls._freeze({name: value for name, value in values.items() if name not in plain})
+        files = cls._freeze(
+            {name: value for name, value in values.items() if name not in plain}, include_optimizer
+        )
         packed = io.BytesIO()
         with zipfile.ZipFile(packed, "w") as archive:
             for name, contents in {_INDEX: json.dumps(index, indent=1).encode(), **files}.items():
@@ -77,6 +92,18 @@ class Saveable(Parameterized, ABC):
             return {**index["parameters"], **cls._thaw(files)}
         except (ImportError, AttributeError) as error:
             raise ValueError(f"cannot load {path}: it needs code that is not here: {error}") from error
+
+
+def _read_stage(filesystem: Any, folder: str) -> bytes:
+    """A stage keeps this same file in pieces, as the rows of a Parquet table."""
+    import pyarrow.parquet as pq
+
+    pieces: list[tuple[int, bytes]] = []
+    for name in filesystem.glob(posixpath.join(glob.escape(folder), "data", "part-*.parquet")):
+        with filesystem.open(name) as file:
+            table = pq.ParquetFile(file).read(["start", "piece"])
+        pieces += zip(*table.to_pydict().values(), strict=True)
+    return b"".join(piece for _, piece in sorted(pieces))
 
 
 def _is_json(value: Any) -> bool:

@@ -1,7 +1,8 @@
 """Checks of parameter values. Each returns the value in its plain form, or raises naming the parameter."""
 
-from collections.abc import Callable, Sequence
-from numbers import Integral, Real
+import math
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral, Number, Real
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,25 @@ def one_each(name: str, value: Any, columns: Sequence[str]) -> list[Any]:
     return list(value)
 
 
+def some_of(name: str, value: Any, columns: Sequence[str]) -> list[Any]:
+    """Check None, a list with an entry for each of `columns`, or a dict for some. Return one for each."""
+    if not isinstance(value, Mapping | None):
+        return one_each(name, value, columns)
+    if unknown := [key for key in value or () if key not in columns]:
+        raise ValueError(f"{name} has {unknown[0]!r}, which is not one of {list(columns)}")
+    return [(value or {}).get(column) for column in columns]
+
+
+def positive(name: str, value: Any, may_be_zero: bool = False) -> float | None:
+    """Check a finite number above zero, or None."""
+    if value is None:
+        return None
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not (0 < float(value) < math.inf or (may_be_zero and value == 0)):
+        raise ValueError(f"{name} must be a positive number, not {value!r}")
+    return float(value)
+
+
 def functions(name: str, value: Any, labels: Sequence[str]) -> list[Callable[..., Any]]:
     """Check one function for all labels, or one for each. Return one for each."""
     given = function_list(name, value)
@@ -90,12 +110,17 @@ def dtype(name: str, value: Any) -> str:
     return str(found.name)
 
 
+def is_frame(value: Any) -> bool:
+    """Return whether `validation` is a second frame. A string is a column's name, and not a path."""
+    return not isinstance(value, str | bytes | Number | None) and not isinstance(value, np.generic)
+
+
 def validation(value: Any) -> str | float | None:
     """Check a column name or a fraction. A fraction of zero means no validation."""
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 1:
         raise ValueError(
-            f"validation must be a column name, as a string, or a fraction in [0, 1), not {value!r}"
+            f"validation must be a column name, as a string, a fraction in [0, 1) or a frame, not {value!r}"
         )
     return float(value) or None

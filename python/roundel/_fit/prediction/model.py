@@ -1,4 +1,4 @@
-"""What all fitted models share: their parameters and `transform`."""
+"""What all fitted models share: their parameters, `transform` and `evaluate`."""
 
 import dataclasses
 import functools
@@ -6,20 +6,28 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
+from roundel._data.encoding import Encoding
 from roundel._data.schema import choose
 from roundel._fit.encodings import for_transform
+from roundel._fit.evaluation import Judge, evaluate_on_worker
 from roundel._fit.parameters import checks
 from roundel._fit.parameters.archive import Saveable
 from roundel._fit.parameters.fields import parameter
-from roundel._fit.prediction.predictor import Network, OutputColumn, Predictor, describe_outputs
+from roundel._fit.plan import Plan
+from roundel._fit.prediction.examples import ROWS, blank_inputs, inputs_from
+from roundel._fit.prediction.outputs import VECTOR, OutputColumn, describe_outputs, postprocessed
+from roundel._fit.prediction.predictor import Inputs, Network, Predictor
+from roundel._fit.prediction.preprocessed import FunctionPredictor
 from roundel._fit.prediction.raw_rows import RawPredictor, usable_in
+from roundel._fit.preprocess import Preprocess
 from roundel._fit.reports import history
-from roundel._fit.tensors import TensorSpec, feature_specs
+from roundel._fit.tensors import TensorSpec, by_column, columns_of, feature_specs, label_specs
 from roundel._fit.transformation import check_transform_input
-from roundel._job.engine import open_frame
+from roundel._job.engine import Source, Workers, open_frame
+from roundel._job.run import run_job
+from roundel._job.task import ShardOptions
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -27,9 +35,11 @@ class Model(Saveable):
     """A framework's model adds its own parameters and makes the network."""
 
     history: Any = parameter("the losses and metrics of each epoch")
-    feature_columns: Sequence[str] | None = parameter("the columns passed to the model, in order")
-    input_shapes: Sequence[Sequence[int]] | None = parameter("the shape of each feature, -1 for the batch")
-    input_dtypes: Sequence[Any] | None = parameter("the dtype of each feature; float32 by default")
+    feature_columns: Any = parameter("the model's columns in order, or a dict from its keywords to columns")
+    input_shapes: Any = parameter("the shape of each feature, with -1 for the batch; by default its own")
+    input_dtypes: Any = parameter("the dtype of each feature; by default float32, or int64 for a Vocabulary")
+    preprocess: Any = parameter("the steps between the columns and the model, as fit has fitted them")
+    postprocess: Any = parameter("a function from the model's output to a dict of new columns")
     label_columns: Sequence[str] | None = parameter("the labels that the model's outputs predict")
     output_cols: Sequence[str] | None = parameter("the names of the new columns; by default <label>__output")
     batch_size: int = parameter("the most rows that transform passes to the model at once", 1024)
@@ -37,6 +47,12 @@ class Model(Saveable):
     transform_input: str | None = parameter(
         "'raw' if transform is to apply transformation_fn, or 'prepared' if the frame holds what it gave"
     )
+    label_shapes: Any = parameter("for evaluate: the shape of each label")
+    label_dtypes: Any = parameter("for evaluate: the dtype of each label")
+    sample_weight_col: str | None = parameter("for evaluate: a column by which each row's loss is multiplied")
+    memory_limit: int | str | None = parameter("for evaluate: the memory for each worker's rows")
+    use_gpu: bool | None = parameter("False keeps transform and evaluate off the GPUs that an engine has")
+    storage_options: Any = parameter("for the file system of a frame that is a path", saved=False)
     run_id: str | None = parameter("the run that trained the model")
     _metadata: dict[str, Any] | None = parameter("what fit learnt about the columns")
 
@@ -44,9 +60,20 @@ class Model(Saveable):
     def _make_network(self, outputs: int) -> Network:
         """Return the model as a function that gives its first `outputs` outputs."""
 
+    @abstractmethod
+    def _make_judge(self, plan: Plan) -> tuple[Plan, Judge]:
+        """Return the plan as the framework needs it, and what evaluates the model on each worker."""
+
+    @abstractmethod
+    def _count_gpus(self) -> int: ...
+
     def getOutputCols(self) -> list[str]:
         """Return the names of the columns that `transform` adds."""
-        labels = checks.names("label_columns", self.label_columns)
+        labels = self._predicted()
+        if self.postprocess is not None:
+            if (inputs := self._blank_inputs()) is None:
+                raise ValueError("only a frame can tell the columns of postprocess here: give input_shapes")
+            return list(self._postprocessed(self._make_network(len(labels)), inputs, ROWS).names)
         if self.output_cols is None:
             return [f"{label}__output" for label in labels]
         return checks.one_each("output_cols", checks.names("output_cols", self.output_cols), labels)
@@ -64,41 +91,136 @@ class Model(Saveable):
 
     def transform(self, df: Any) -> Any:
         """Return a frame of the same kind as `df`, with all its columns and a prediction for each label."""
-        features = self._features()
-        names = self.getOutputCols()
-        is_raw, changed = self._input_state(features)
-        source = open_frame(df)
-        if (schema := source.schema) is None:
-            return df
-        if is_raw:
-            encoding = for_transform(schema, features, self._metadata, transformed=True)
-        else:  # what the function made of categories and times is plain numbers
-            encoding = for_transform(
-                schema, self._check_text(schema, features), self._metadata, plain=changed
+        self._input_state(self._features())
+        source = open_frame(df, None, self.storage_options)
+        return df if source.schema is None else source.engine.transform(source, self._predictor(source))
+
+    def evaluate(self, df: Any, num_proc: int | None = None, backend: Any = None) -> dict[str, Any]:
+        """Return the loss and the metrics over all the rows of `df`, by name.
+
+        Workers compute them where the rows lie, as in `fit`, which has the same `num_proc` and `backend`.
+        """
+        if num_proc is not None and backend is not None:
+            raise ValueError("give num_proc or backend, not both")
+        features, preprocess, metadata = (
+            self._features(),
+            Preprocess.of(self.preprocess),
+            self._metadata or {},
+        )
+        changed = self._input_state(features)[1]
+        function = None if self.transform_input == "prepared" else self.transformation_fn
+        weight = self.sample_weight_col
+        plan, judge = self._make_judge(
+            Plan(
+                features=features,
+                labels=label_specs(self._labels(), self.label_shapes, self.label_dtypes, preprocess.coded),
+                sample_weight=None
+                if weight is None
+                else TensorSpec("sample_weight_col", weight, shape=(-1,)),
+                batch_size=checks.whole("batch_size", self.batch_size),
+                use_gpu=self.use_gpu,
+                transformation=function,
+                preprocess=preprocess,
             )
-        for name in names:
-            if name in schema.names or names.count(name) > 1:
-                raise ValueError(f"there is already a column {name!r}; choose other names with setOutputCols")
-        network = self._make_network(len(names))
-        described = self._describe_outputs(network, features, schema)
-        outputs = [OutputColumn(name, **output) for name, output in zip(names, described, strict=True)]
-        batch_size = checks.whole("batch_size", self.batch_size)
-        read = [feature.column for feature in features]
+        )
+        source = open_frame(df, backend, self.storage_options)
+        if (schema := source.schema) is None:
+            raise ValueError("the data has zero rows")
+        columns, is_mended = columns_of(plan.tensors, schema), bool(function or preprocess.rest)
+        encoding = self._encoding(schema, features, is_mended, () if function else changed)
+        encoding |= for_transform(schema, plan.plain(plan.labels), metadata.get("labels"), is_mended)
+        evaluate = functools.partial(
+            evaluate_on_worker, plan=plan, encoding=encoding, ragged=metadata.get("ragged", ()), judge=judge
+        )
+        workers = Workers(num_proc, self.use_gpu, self._count_gpus)
+        return run_job(evaluate, source, workers, ShardOptions(columns, False, self.memory_limit))[0]
+
+    def _predictor(self, source: Source, adds_columns: bool = True) -> Predictor:
+        features, schema, metadata = self._features(), source.schema, self._metadata or {}
+        assert schema is not None
+        (is_raw, changed), preprocess = self._input_state(features), Preprocess.of(self.preprocess)
+        # What a transformation_fn made of categories and times is plain numbers.
+        encoding = self._encoding(
+            schema, features, is_raw or bool(preprocess.rest), () if is_raw else changed
+        )
+        read = [column for feature in features for column in feature.columns]
+        others = [name for name in (*self._labels(), self.sample_weight_col) if name and name not in read]
         make: Callable[..., Predictor] = self._predictor_class(features)
         if is_raw:
             seen = self._transformation(features)
-            samples = {label: [] for label in self.label_columns or () if label not in read} | seen["samples"]
-            present = usable_in(schema, samples)
-            read += present
-            make = functools.partial(
-                RawPredictor,
-                function=self.transformation_fn,
-                names=seen["features"],
-                samples=seen["samples"],
-                present=present,
+            present = usable_in(
+                schema, {name: [] for name in self._labels() if name in others} | seen["samples"]
             )
-        predictor = make(network, features, encoding, choose(read, schema), outputs, batch_size)
-        return source.engine.transform(source, predictor)
+            own = {"function": self.transformation_fn, "names": seen["features"], "samples": seen["samples"]}
+            make, read = functools.partial(RawPredictor, **own, present=present), read + present
+        elif preprocess.rest:
+            samples = metadata.get("samples", {})
+            present = usable_in(
+                schema, {n: [] if n in preprocess.columns else samples.get(n, []) for n in others}
+            )
+            own = {"others": others, "samples": {name: samples[name] for name in others if name in samples}}
+            make, read = functools.partial(FunctionPredictor, **own, present=present), read + present
+        predictor = make(
+            network=self._make_network(len(self._predicted())),
+            features=features,
+            encoding=encoding,
+            columns=choose(read, schema),
+            batch_size=checks.whole("batch_size", self.batch_size),
+            preprocess=preprocess,
+            ragged=metadata.get("ragged", ()),
+            use_gpu=self.use_gpu,
+            postprocess=checks.function("postprocess", self.postprocess),
+        )
+        predictor = self._with_outputs(predictor, source)
+        names = predictor.fields.names
+        for name in (
+            name for name in names if (adds_columns and name in schema.names) or names.count(name) > 1
+        ):
+            how = "with setOutputCols" if self.postprocess is None else "in postprocess"
+            raise ValueError(f"there is already a column {name!r}; choose other names {how}")
+        return predictor
+
+    def _with_outputs(self, predictor: Predictor, source: Source) -> Predictor:
+        """The schema is needed before any row is read."""
+
+        def example() -> tuple[Inputs, int]:
+            inputs = self._blank_inputs()
+            return inputs_from(predictor, source) if inputs is None else (inputs, ROWS)
+
+        if self.postprocess is not None:
+            return dataclasses.replace(predictor, fields=self._postprocessed(predictor.network, *example()))
+        described = self._describe_outputs(lambda: output_sizes(predictor.network, *example()), source.schema)
+        varies = predictor.preprocess.rest or not all(spec.shape for spec in predictor.features)
+        outputs = [
+            OutputColumn(name, each["type"], None if varies and each["type"] == VECTOR else each["size"])
+            for name, each in zip(self.getOutputCols(), described, strict=True)
+        ]
+        fields = pa.schema((output.name, output.arrow_type) for output in outputs)
+        return dataclasses.replace(predictor, outputs=outputs, fields=fields)
+
+    def _postprocessed(self, network: Network, inputs: Inputs, rows: int) -> pa.Schema:
+        if self.output_cols is not None:
+            raise ValueError("postprocess names the new columns, so output_cols cannot")
+        columns = postprocessed(self.postprocess(network(inputs)), rows)
+        return pa.schema((name, column.type) for name, column in columns.items())
+
+    def _blank_inputs(self) -> Inputs | None:
+        return blank_inputs(self._features(), self._metadata or {}, bool(Preprocess.of(self.preprocess).rest))
+
+    def _encoding(
+        self, schema: pa.Schema, features: Sequence[TensorSpec], is_mended: bool, plain: Sequence[str]
+    ) -> Encoding:
+        """With `is_mended`, a function stands between the columns and the model."""
+        specs = by_column(features, but=Preprocess.of(self.preprocess).columns)
+        specs = specs if is_mended else [*self._check_text(schema, specs)]
+        return for_transform(schema, specs, self._metadata, is_mended, plain)
+
+    def _labels(self) -> list[str]:
+        return checks.names("label_columns", self.label_columns)
+
+    def _predicted(self) -> list[str]:
+        """Return what the outputs are named after."""
+        return self._labels()
 
     def _transformation(self, features: Sequence[TensorSpec]) -> dict[str, Any]:
         """Return what fit saw the function do. Without a fit, it is taken to change every feature."""
@@ -138,8 +260,10 @@ class Model(Saveable):
         return True, changed
 
     def _features(self) -> list[TensorSpec]:
-        columns = checks.names("feature_columns", self.feature_columns)
-        return feature_specs(columns, self.input_shapes, self.input_dtypes)
+        coded = Preprocess.of(self.preprocess).coded
+        return feature_specs(
+            "feature_columns", self.feature_columns, self.input_shapes, self.input_dtypes, coded
+        )
 
     def _check_text(self, schema: pa.Schema, features: Sequence[TensorSpec]) -> Sequence[TensorSpec]:
         """Check the features that the framework takes as text, and return the others."""
@@ -149,17 +273,13 @@ class Model(Saveable):
         return Predictor
 
     def _describe_outputs(
-        self, network: Network, features: Sequence[TensorSpec], schema: pa.Schema
+        self, try_sizes: Callable[[], list[int]], schema: pa.Schema
     ) -> list[dict[str, Any]]:
-        labels = checks.names("label_columns", self.label_columns)
         known: list[dict[str, Any]] = (self._metadata or {}).get("outputs", [])
-        if len(known) == len(labels):
-            return known
-        # The model did not come from fit, and the schema is needed before any row is read.
-        return describe_outputs(schema, labels, self._output_sizes(network, features))
+        labels = self._predicted()
+        return known if len(known) == len(labels) else describe_outputs(schema, labels, try_sizes())
 
-    def _output_sizes(self, network: Network, features: Sequence[TensorSpec]) -> list[int]:
-        """Return the values that each output has for a row, by trying blank rows."""
-        rows = 2
-        zeros = [np.zeros((rows, *(feature.shape or ())[1:]), feature.dtype) for feature in features]
-        return [output.size // rows for output in network(zeros)]
+
+def output_sizes(network: Network, inputs: Inputs, rows: int) -> list[int]:
+    """Return the values that each output has for a row."""
+    return [output.size // rows for output in network.outputs(network(inputs), inputs)]

@@ -1,68 +1,41 @@
 """Prediction over Arrow batches, whatever the framework and the kind of frame."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from roundel._data.convert import to_arrays
+from roundel._data.convert import convert
 from roundel._data.encoding import Encoding
-from roundel._data.schema import find
+from roundel._data.layout import Request
+from roundel._data.steps.step import apply_steps
+from roundel._fit.prediction.outputs import OutputColumn, postprocessed
+from roundel._fit.preprocess import Preprocess
 from roundel._fit.tensors import TensorSpec, conversion, explained
 
-VECTOR = "vector"
 _VALUES_AT_ONCE = 1 << 22
 
-
-def describe_outputs(schema: pa.Schema, labels: Sequence[str], sizes: Sequence[int]) -> list[dict[str, Any]]:
-    """Return each output's `size` in values per row and its `type`: "float32", "float64" or `VECTOR`."""
-
-    def type_of(label: str, size: int) -> str:
-        try:
-            leaf, *others = find(label, schema)
-        except ValueError:  # a frame to predict on need not have the label
-            return "float64" if size == 1 else VECTOR
-        if size != 1 or others or leaf.dims:
-            return VECTOR
-        return "float32" if leaf.type == pa.float32() else "float64"
-
-    return [{"type": type_of(label, size), "size": size} for label, size in zip(labels, sizes, strict=True)]
-
-
-@dataclasses.dataclass(frozen=True)
-class OutputColumn:
-    """One column of predictions."""
-
-    name: str
-    type: str  # a model that an earlier release saved has its label's type here, whatever that was
-    size: int
-
-    @property
-    def arrow_type(self) -> pa.DataType:
-        if self.type == VECTOR:
-            return pa.list_(pa.float64())
-        return pa.float32() if self.type == "float32" else pa.float64()
-
-    def to_arrow(self, values: NDArray[np.float64]) -> pa.Array:
-        """Convert `[rows, size]` predictions."""
-        flat = values.reshape(-1)
-        if self.type == VECTOR:
-            offsets = pa.array(np.arange(len(values) + 1) * self.size, pa.int32())
-            return pa.ListArray.from_arrays(offsets, pa.array(flat))
-        return pa.array(flat.astype(np.float32) if self.type == "float32" else flat)
+Inputs = Mapping[str, Any]  # as a training batch has them, but in NumPy arrays unless a function made them
 
 
 class Network(Protocol):
-    """A framework's model as a function of NumPy arrays. It can be pickled."""
+    """A framework's model as a function. It can be pickled."""
 
-    def __call__(self, inputs: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]: ...
+    def __call__(self, inputs: Inputs) -> Any:
+        """Return what the model does."""
+
+    def outputs(self, result: Any, inputs: Inputs) -> Sequence[NDArray[Any]]:
+        """Return the array for each label in that."""
+
+    def on_gpu(self, address: str) -> "Network":
+        """Return one on the GPU that an engine has given, or this one if the framework sees none."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Predictor:
     """Turns feature columns into prediction columns."""
 
@@ -70,36 +43,62 @@ class Predictor:
     features: Sequence[TensorSpec]
     encoding: Encoding  # the codes and the units of training
     columns: list[str]  # those of the frame that hold the features
-    outputs: Sequence[OutputColumn]
     batch_size: int
+    preprocess: Preprocess
+    ragged: Sequence[str]  # the columns that were so in training
+    use_gpu: bool | None
+    postprocess: Callable[[Any], Any] | None
+    outputs: Sequence[OutputColumn] = ()  # unless there is `postprocess`
+    fields: pa.Schema = None
 
-    @property
-    def fields(self) -> pa.Schema:
-        return pa.schema((output.name, output.arrow_type) for output in self.outputs)
+    def on_gpu(self, address: str) -> "Predictor":
+        return (
+            self if self.use_gpu is False else dataclasses.replace(self, network=self.network.on_gpu(address))
+        )
 
     def __call__(self, data: pa.RecordBatch | pa.Table) -> list[pa.Array]:
-        results = [np.empty((data.num_rows, output.size)) for output in self.outputs]
-        start = 0
-        for inputs in self._batches(data):
-            rows = len(inputs[0])
-            for output, result, predicted in zip(self.outputs, results, self.network(inputs), strict=True):
-                if predicted.size != rows * output.size:
-                    raise ValueError(
-                        f"the model returned shape {list(predicted.shape)} for {rows} rows, but column "
-                        f"{output.name!r} takes {output.size} value(s) for each row"
-                    )
-                result[start : start + rows] = predicted.reshape(rows, output.size)
-            start += rows
-        return [output.to_arrow(result) for output, result in zip(self.outputs, results, strict=True)]
+        starts = range(0, data.num_rows, self.batch_size)
+        parts = [
+            self._columns_for(inputs, min(self.batch_size, data.num_rows - start))
+            for start, inputs in zip(starts, self.batches(data), strict=True)
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        by_column = zip(self.fields.types, *parts, strict=True)
+        return [pa.concat_arrays(own) if own else pa.array([], type) for type, *own in by_column]
 
-    def _batches(self, data: pa.RecordBatch | pa.Table) -> Iterator[list[NDArray[Any]]]:
+    def _columns_for(self, inputs: Inputs, rows: int) -> list[pa.Array]:
+        result = self.network(inputs)
+        if self.postprocess is None:
+            arrays = self.network.outputs(result, inputs)
+            return [output.to_arrow(array, rows) for output, array in zip(self.outputs, arrays, strict=True)]
+        made = postprocessed(self.postprocess(result), rows)
+        try:
+            return [
+                made[f.name] if made[f.name].type == f.type else made[f.name].cast(f.type)
+                for f in self.fields
+            ]
+        except (KeyError, pa.ArrowException):
+            now = pa.schema((name, array.type) for name, array in made.items())
+            raise ValueError(
+                f"postprocess must always return the same columns, but gave\n{self.fields}\nand then\n{now}"
+            ) from None
+
+    def batches(self, data: pa.RecordBatch | pa.Table) -> Iterator[Inputs]:
         """A conversion has a fixed cost, so it takes many batches, unless dense rows would be too large."""
-        width = sum(math.prod((feature.shape or ())[1:]) for feature in self.features)
-        stride = self.batch_size * max(_VALUES_AT_ONCE // (width * self.batch_size), 1)
-        keywords = conversion(self.features)
+        stride = self.batch_size  # which a list is padded within
+        if all(feature.shape for feature in self.features):
+            width = sum(math.prod((feature.shape or ())[1:]) for feature in self.features)
+            stride *= max(_VALUES_AT_ONCE // (width * self.batch_size), 1)
+        pad = {spec.key: 0 for spec in self.features if spec.column in self.ragged and not spec.shape}
+        request = Request(**conversion(self.features), pad=pad)
         for first in range(0, data.num_rows, stride):
-            with explained(self.features):
-                converted = to_arrays(data.slice(first, stride), encoding=self.encoding, **keywords)
-            arrays = list(converted.values())
-            for start in range(0, len(arrays[0]), self.batch_size):
-                yield [array[start : start + self.batch_size] for array in arrays]
+            arrays = self._converted(chunk := data.slice(first, stride), request)
+            for start in range(0, chunk.num_rows, self.batch_size):
+                yield {key: array[start : start + self.batch_size] for key, array in arrays.items()}
+
+    def _converted(self, data: pa.RecordBatch | pa.Table, request: Request) -> dict[str, Any]:
+        used = {name for spec in self.features for name in spec.columns} | set(request.columns or ())
+        steps = functools.partial(apply_steps, self.preprocess.leading, only=used)
+        with explained(self.features):
+            return convert(data, request, self.encoding, steps if self.preprocess.leading else None)

@@ -5,17 +5,15 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from roundel._data.convert import one_batch, prepare
 from roundel._data.layout import Request
 from roundel._data.leaves import Kind
 from roundel._data.schema import check_leaf, find
 from roundel._data.transforms import Transforms
-from roundel._fit.prediction.predictor import Predictor
-from roundel._fit.tensors import conversion, explained
+from roundel._fit.prediction.predictor import Inputs, Predictor
+from roundel._fit.tensors import TEXT, conversion, explained
 from roundel._fit.transformation import Row, is_same
 
 _ROWS_TO_PROBE = 4  # of each batch
@@ -37,7 +35,7 @@ def usable_in(schema: pa.Schema, samples: Mapping[str, Sequence[Any]]) -> list[s
     return list(filter(is_usable, samples))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class RawPredictor(Predictor):
     """A label or a weight that the rows lack is stood in for by one from the fit."""
 
@@ -46,14 +44,13 @@ class RawPredictor(Predictor):
     samples: Mapping[str, Sequence[Any]]  # two values of each label and weight column
     present: Sequence[str]  # those of them that the frame has
 
-    def _batches(self, data: pa.RecordBatch | pa.Table) -> Iterator[list[NDArray[Any]]]:
-        keywords = conversion([spec for spec in self.features if spec.dtype != "string"])
+    def batches(self, data: pa.RecordBatch | pa.Table) -> Iterator[Inputs]:
+        keywords = conversion([spec for spec in self.features if spec.dtype != TEXT])
         after = Request(dtypes=keywords["dtypes"], shapes=keywords["shapes"], cast_hint=keywords["cast_hint"])
         for start in range(0, data.num_rows, self.batch_size):
             with explained(self.features):
                 batch = self._transformed(data.slice(start, self.batch_size), after)
-            columns = (batch[spec.key] for spec in self.features)
-            yield [np.array(each, object) if isinstance(each, list) else each for each in columns]
+            yield {spec.key: batch[spec.key] for spec in self.features}
 
     def _transformed(self, data: pa.RecordBatch | pa.Table, after: Request) -> dict[str, Any]:
         columns = {name: spec.column for name, spec in zip(self.names, self.features, strict=True)}

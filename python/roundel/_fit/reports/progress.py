@@ -48,6 +48,10 @@ class FileChanged:
     contents: bytes | None  # None once it is gone
 
 
+class Stops:
+    """Asks whether the fit is to end with the epoch just reported."""
+
+
 class Progress:
     """One bar for a whole fit, on standard error, and a line for each epoch, on standard output."""
 

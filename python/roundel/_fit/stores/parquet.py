@@ -3,19 +3,17 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from roundel._data.admit import problem_of
 from roundel._data.files.commits import Commits
 from roundel._data.files.locate import File, Format, expand, format_of
 from roundel._data.files.parquet import ParquetPart
+from roundel._data.held_out import HELD_OUT, marked
 from roundel._data.memory import default_limit, piece_bytes
 from roundel._data.peers import Peers
 from roundel._data.schema import conform, unify
 from roundel._fit.stores.store import FilesystemStore
-
-HELD_OUT = "_roundel_validation"  # the column that marks the rows of the validation files
 
 
 class Folder(NamedTuple):
@@ -53,7 +51,8 @@ def read_here(store: FilesystemStore, folders: list[Folder], columns: list[str])
             for batch in part.batches(limit := default_limit(), piece_bytes(limit)):
                 for field in filter(problem_of, batch.schema):
                     raise ValueError(f"column {field.name!r} {problem_of(field)}")
-                marks = pa.array(np.full(len(batch), bool(held_out)))
-                yield pa.RecordBatch.from_arrays([*conform(batch, common).columns, marks], schema=schema)
+                yield marked(
+                    pa.RecordBatch.from_arrays(conform(batch, common).columns, schema=common), bool(held_out)
+                )
 
     return pa.RecordBatchReader.from_batches(schema, batches())

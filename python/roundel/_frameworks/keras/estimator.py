@@ -1,6 +1,7 @@
 """The parameters that are particular to Keras, and their checks."""
 
 import dataclasses
+import secrets
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -14,10 +15,11 @@ from roundel._fit.estimator import Estimator
 from roundel._fit.parameters import checks
 from roundel._fit.parameters.fields import parameter, replaced, with_accessors
 from roundel._fit.plan import Plan
-from roundel._frameworks.keras import callbacks, layout, optimizers, saving, text
+from roundel._fit.preprocess import Preprocess
+from roundel._frameworks.keras import callbacks, layout, optimizers, randomness, saving
 from roundel._frameworks.keras.backend_choice import Choice
 from roundel._frameworks.keras.backends import backend
-from roundel._frameworks.keras.framework import KerasFramework, batch_norms_in, open_result
+from roundel._frameworks.keras.framework import KerasFramework, batch_norms_in
 from roundel._frameworks.keras.learner import Learner
 from roundel._frameworks.keras.model import KerasModel, check_custom_objects, check_model
 from roundel._frameworks.keras.plan import KerasPlan
@@ -40,9 +42,9 @@ class KerasEstimator(Estimator[KerasFramework, KerasModel]):
     _freeze, _thaw = staticmethod(saving.freeze), staticmethod(saving.thaw)
     _run_prefix = "keras"
 
-    model: Any = parameter("the Keras model to train, with an input for each feature")
-    input_shapes: Sequence[Sequence[int]] | None = parameter("each feature's shape; by default the model's")
-    input_dtypes: Sequence[Any] | None = parameter("each feature's dtype; by default the model's")
+    model: Any = parameter("the Keras model to train, with an input for each feature, or a function for it")
+    input_shapes: Any = parameter("each feature's shape; by default the model's")
+    input_dtypes: Any = parameter("each feature's dtype; by default the model's")
     optimizer: Any = parameter("a Keras optimizer or its name; by default the compiled model's")
     loss: Any = parameter("as in model.compile; by default the compiled model's")
     loss_weights: Any = parameter("as in model.compile; by default the compiled model's, or else 1 each")
@@ -61,19 +63,33 @@ class KerasEstimator(Estimator[KerasFramework, KerasModel]):
         return check_custom_objects(self.custom_objects)
 
     def _plan(self, run_id: str) -> KerasPlan:
-        columns = checks.names("feature_cols", self.feature_cols)
         model = check_model(self.model)
-        columns, *given = layout.in_order_of_inputs(model, columns, self.input_shapes, self.input_dtypes)
-        features = layout.Inputs(model, columns, "feature_cols").specs(*given)
-        without = dataclasses.replace(self, input_shapes=[[-1]] * len(columns), input_dtypes=None)
-        plan = Estimator._plan(without, run_id)
+        if Preprocess.of(self.preprocess).rest:  # only a batch tells the model's inputs
+            plan = Estimator._plan(self, run_id)
+        else:
+            plan = Estimator._plan(dataclasses.replace(self, input_shapes=None, input_dtypes=None), run_id)
+            features = layout.features_for(
+                model, "feature_cols", plan.features, self.input_shapes, self.input_dtypes
+            )
+            plan = dataclasses.replace(plan, features=features)
         layout.check_outputs(model, [label.column for label in plan.labels], "label_cols")
-        dtype = "float64" if keras.config.floatx() == "float64" else "float32"
-        labels = [dataclasses.replace(label, dtype=dtype) for label in plan.labels]
-        plan = dataclasses.replace(plan, features=features, labels=labels)
-        if text.is_among(features) and plan.transformation is None:
-            plan = dataclasses.replace(plan, transformation=text.unchanged)
-        return KerasPlan(**vars(plan), choice=self._choose())
+        return KerasPlan.of(plan, self._choose())
+
+    def _with_model(self) -> "KerasEstimator":
+        """The driver needs a Keras model's inputs, so it calls the function itself."""
+        if isinstance(self.model, keras.Model) or not callable(self.model):
+            return self
+        seed = (
+            secrets.randbits(32)
+            if self.random_seed is None
+            else checks.whole("random_seed", self.random_seed, None)
+        )
+        with generators.put_back(), backend.on(None):
+            generators.seed(seed % 2**63)
+            with randomness.seeded(seed % 2**63):
+                model = self.model()
+        optimizer = self.optimizer(model) if callable(self.optimizer) else self.optimizer
+        return dataclasses.replace(self, model=model, optimizer=optimizer)
 
     def _choose(self) -> Choice:
         env = {} if self.backend_env is None else self.backend_env
@@ -104,14 +120,17 @@ class KerasEstimator(Estimator[KerasFramework, KerasModel]):
             values["gradient_compression"] = check_compression(
                 "gradient_compression", self.gradient_compression
             )
-        saving.Freezer({"transformation_fn": self.transformation_fn}).freeze()  # so that a failure names it
+        functions = ("transformation_fn", "preprocess", "augment", "postprocess")
+        saving.Freezer(
+            {name: getattr(self, name) for name in functions}
+        ).freeze()  # so that a failure names it
         # Whatever would fail on every worker fails here first, on a copy.
         with generators.put_back(), backend.on(None):
             freezer = saving.Freezer(values)
             frozen = freezer.freeze()
             learner = Learner(frozen.open(freezer.copy), plan)
-            if all(spec.shape is not None for spec in plan.features):
-                learner.build([spec.shape or () for spec in plan.features])
+            if not plan.preprocess.rest and all(spec.shape is not None for spec in plan.features):
+                learner.build(plan.features)
         return KerasFramework(plan.choice, frozen, batch_norms_in(learner.model))
 
     def _compile_arguments(self, labels: list[str]) -> dict[str, Any]:
@@ -155,15 +174,15 @@ class KerasEstimator(Estimator[KerasFramework, KerasModel]):
         return arguments
 
     def _make_model(
-        self, framework: KerasFramework, result: bytes, _: pa.Schema, /, **shared: Any
+        self, framework: KerasFramework, result: Any, _: pa.Schema, /, **shared: Any
     ) -> KerasModel:
         with generators.put_back(), backend.on(None):  # a new layer draws its seeds
-            model, shapes = open_result(result)
+            model = saving.thaw(result)["model"]
         history: dict[str, list[Any]] = {}
         for entry in shared["history"]:
             for name, value in entry["logs"].items():
                 history.setdefault(name, []).append(value)
-        shared |= {"history": history, "input_shapes": shapes}
+        shared["history"] = history
         return KerasModel(model=model, custom_objects=self.custom_objects, **shared)
 
 

@@ -1,22 +1,22 @@
 """Keras as a fit's framework."""
 
 import dataclasses
-import pickle
 from collections.abc import Mapping
 from typing import Any
 
 import keras
-import numpy as np
 
-from roundel._comm.objects import allgather_object
 from roundel._comm.session import rank
 from roundel._fit.devices import choose_gpu
+from roundel._fit.epochs import Passes
 from roundel._fit.fit import Fit, Saved
+from roundel._fit.plan import Plan
 from roundel._fit.scratch import Scratch, scratch_folder
 from roundel._fit.state import FitState
 from roundel._frameworks.keras import callbacks, checkpoint, optimizers, randomness, saving
 from roundel._frameworks.keras.backend_choice import Choice
 from roundel._frameworks.keras.backends import backend
+from roundel._frameworks.keras.figures import Figures
 from roundel._frameworks.keras.learner import Learner
 from roundel._frameworks.keras.loop import KerasLoop
 from roundel._frameworks.keras.saving import Frozen
@@ -40,7 +40,7 @@ class KerasFramework:
     def load(self, packed: bytes, /) -> tuple[FitState, Saved]:
         return checkpoint.decode(packed)
 
-    def run(self, fit: Fit) -> bytes | None:
+    def run(self, fit: Fit) -> dict[str, bytes] | None:
         fit.check_batch_norms(self.batch_norms)
         plan = fit.plan
         gpu = choose_gpu(plan.use_gpu, 0 if plan.use_gpu is False else backend.gpus())
@@ -53,7 +53,7 @@ class KerasFramework:
             learner = Learner(self.frozen.open(), plan)
             given = len(learner.model.weights)
             try:
-                learner.build(_feature_shapes(fit))
+                learner.build_for(fit.training)
                 if len(learner.model.weights) != given:  # so the driver could not try whether they come back
                     saving.Freezer({name: learner.values[name] for name in _RESULT}, compiled=False)
             except ValueError as error:
@@ -70,16 +70,10 @@ class KerasFramework:
                 return None
             optimizers.rescale(learner.model.optimizer, learner.lr_scale, 1)
             values = {name: learner.values[name] for name in _RESULT}
-            return pickle.dumps((saving.freeze(values), learner.shapes))
+            return saving.freeze(values)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.choice.reduction(KerasFramework, self.choice, self.frozen, self.batch_norms)
-
-
-def open_result(result: bytes) -> tuple[Any, list[list[int]]]:
-    """Return the model that rank 0 ended with, and the shapes of its features."""
-    files, shapes = pickle.loads(result)
-    return saving.thaw(files)["model"], shapes
 
 
 def batch_norms_in(model: Any) -> dict[str, bool]:
@@ -90,11 +84,25 @@ def batch_norms_in(model: Any) -> dict[str, bool]:
     }
 
 
-def _feature_shapes(fit: Fit) -> list[list[int]]:
-    """Where neither the model nor `input_shapes` says, a column's own shape is taken. Collective."""
-    features = fit.plan.features
-    if all(spec.shape is not None for spec in features):
-        return [list(spec.shape or ()) for spec in features]
-    batch = fit.training.peek()
-    own = [[-1, *(spec.shape or np.shape(batch[spec.key]))[1:]] for spec in features]
-    return max(allgather_object((len(batch[features[0].key]), own)))[1]
+@dataclasses.dataclass
+class KerasJudge:
+    choice: Choice
+    frozen: Frozen
+
+    def __call__(self, plan: Plan, passes: Passes) -> dict[str, Any]:
+        gpu = choose_gpu(plan.use_gpu, 0 if plan.use_gpu is False else backend.gpus())
+        with backend.on(gpu), self.choice.applied():
+            learner = Learner(self.frozen.open(), plan)
+            learner.build_for(passes)
+            model, step = learner.model, backend.steps(learner.model, len(plan.labels))[1]
+            if (stand_in := passes.stand_in()) is not None:  # Keras makes its metrics at the first step
+                step(learner.data_of(stand_in))
+            figures = Figures(model, "test_step")
+            backend.set_training(model, False)
+            for batch, rows, _ in passes.epoch():
+                if rows:
+                    figures.add(step(learner.data_of(batch)), rows)
+            return figures.over_all_ranks()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.choice.reduction(KerasJudge, self.choice, self.frozen)

@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roundel._fit.parameters import checks
-from roundel._fit.tensors import TensorSpec, feature_specs
-from roundel._frameworks.keras.text import TEXT
+from roundel._fit.tensors import LENGTHS, TEXT, Description, TensorSpec, as_given, feature_specs
 
 Shape = tuple[int | None, ...]  # of one row
 
@@ -26,19 +25,26 @@ class _Slot:
 class Inputs:
     """A model's inputs. A subclassed model that has never been called declares none."""
 
-    def __init__(self, model: Any, columns: Sequence[str], parameter: str) -> None:
+    def __init__(self, model: Any, columns: Sequence[str], parameter: str, by_name: bool = False) -> None:
         declared = _declared_inputs(model)
         if declared is None:
-            declared = _Slot() if len(columns) == 1 else [_Slot() for _ in columns]
+            slots = [_Slot() for _ in columns]
+            declared = (
+                slots[0] if len(slots) == 1 else dict(zip(columns, slots, strict=True)) if by_name else slots
+            )
         self._columns = list(columns)
         self._structure = declared
         self._slots: list[_Slot] = by_column(declared, columns, parameter, "input")
 
-    def specs(self, input_shapes: Any, input_dtypes: Any) -> list[TensorSpec]:
+    def specs(self, features: Sequence[TensorSpec], input_shapes: Any, input_dtypes: Any) -> list[TensorSpec]:
         """Return the features, given these two parameters. A shape that only the rows can tell is None."""
         columns, slots = self._columns, self._slots
-        given = [slot.dtype for slot in slots] if input_dtypes is None else input_dtypes
-        dtypes = checks.one_each("input_dtypes", given, columns)
+        given = checks.some_of("input_dtypes", input_dtypes, columns)
+        declared = [
+            slot.dtype if slot.is_fixed or spec.dtype != "int64" else "int64"
+            for slot, spec in zip(slots, features, strict=True)
+        ]
+        dtypes = [own if dtype is None else dtype for dtype, own in zip(given, declared, strict=True)]
         texts = [dtype is str or (isinstance(dtype, str) and dtype == TEXT) for dtype in dtypes]
         if any(texts) and keras.backend.backend() != "tensorflow":
             raise ValueError(
@@ -48,13 +54,12 @@ class Inputs:
         known: list[Any] = [
             [-1, *slot.shape] if slot.shape is not None and all(slot.shape) else None for slot in slots
         ]
-        shapes = known if input_shapes is None else checks.one_each("input_shapes", input_shapes, columns)
+        given = checks.some_of("input_shapes", input_shapes, columns)
+        shapes = [own if shape is None else shape for shape, own in zip(given, known, strict=True)]
         numeric = ["float32" if is_text else dtype for dtype, is_text in zip(dtypes, texts, strict=True)]
-        specs = feature_specs(columns, [[-1] if shape is None else shape for shape in shapes], numeric)
+        specs = feature_specs("feature_cols", as_given(features), shapes, numeric)
         for i, spec in enumerate(specs):
-            if shapes[i] is None:
-                specs[i] = dataclasses.replace(spec, shape=None)
-            elif (
+            if (
                 slots[i].is_fixed
                 and (wanted := known[i])
                 and math.prod(wanted) != math.prod(spec.shape or ())
@@ -67,6 +72,32 @@ class Inputs:
     def pack(self, columns: Sequence[Any]) -> Any:
         """Return the model's argument, given a batch of each feature."""
         return like(self._structure, self._columns, list(map(_shaped, columns, self._slots)))
+
+
+def features_for(
+    model: Any, parameter: str, plain: Sequence[TensorSpec], shapes: Any, dtypes: Any
+) -> list[TensorSpec]:
+    """Return the `plain` features in the order, the shapes and the dtypes of the model's inputs."""
+    names = [spec.name for spec in plain]
+    names, plain, shapes, dtypes = in_order_of_inputs(model, names, plain, shapes, dtypes)
+    return Inputs(model, names, parameter).specs(plain, shapes, dtypes)
+
+
+def made_features(model: Any, batch: Description) -> list[TensorSpec]:
+    """Return the inputs in what functions have made. Lengths are passed only to an input of their name."""
+    declared = _declared_inputs(model)
+    taken = list(declared) if isinstance(declared, Mapping) else _input_names(model)
+    keys = [
+        key
+        for key in batch
+        if key in taken or not (key.endswith(LENGTHS) and key.removesuffix(LENGTHS) in batch)
+    ]
+    (keys,) = in_order_of_inputs(model, keys)
+    return [TensorSpec(key, key, batch[key][1], tuple(batch[key][0]), keyword=key) for key in keys]
+
+
+def inputs_for(model: Any, features: Sequence[TensorSpec], parameter: str) -> Inputs:
+    return Inputs(model, [spec.name for spec in features], parameter, features[0].keyword is not None)
 
 
 def in_order_of_inputs(model: Any, columns: Sequence[str], *parameters: Any) -> list[Any]:
@@ -101,7 +132,7 @@ def _places(names: Sequence[str], columns: Sequence[str]) -> list[int]:
 
 
 def _shaped(values: Any, slot: _Slot) -> NDArray[Any]:
-    array: NDArray[Any] = values if isinstance(values, np.ndarray) else np.array(values, object)
+    array: NDArray[Any] = np.array(values, object) if isinstance(values, list) else np.asarray(values)
     if slot.shape is None:
         return array[:, None] if array.ndim == 1 else array  # as Keras's layers expect of a number
     if array.shape[1:] == slot.shape or slot.shape.count(None) > 1:

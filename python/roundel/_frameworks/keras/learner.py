@@ -9,7 +9,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from roundel._fit.epochs import Passes
 from roundel._fit.plan import Plan
+from roundel._fit.tensors import TensorSpec
 from roundel._frameworks.keras import arrays, layout, optimizers, repairs
 from roundel._frameworks.keras.backends import backend
 from roundel._frameworks.keras.saving import Opened
@@ -26,12 +28,13 @@ class Learner:
         self.shapes: list[list[int]] | None = None  # of the features, once built
         self.lr_scale = 1
         self._plan = plan
-        self._inputs = layout.Inputs(self.model, [spec.column for spec in plan.features], "feature_cols")
         self._labels = [spec.column for spec in plan.labels]
         self._outputs: Any = None  # a structure like the model's result
         self._output_shapes: list[tuple[int, ...]] = []  # of a row, by label
         self._given_flags: dict[str, list[bool]] = {}
         self._compile(opened.compiled or {})
+        if plan.learning_rate is not None:
+            optimizers.set_rate(self.model.optimizer, plan.learning_rate)
 
     def _compile(self, compiled: Mapping[str, Any]) -> None:
         """A model's own `compile` has run already, unless the estimator has other arguments for it."""
@@ -55,17 +58,26 @@ class Learner:
                     "run_on_dataframe and roundel.keras.DistributedOptimizer"
                 )
 
-    def build(self, shapes: Sequence[Sequence[int]]) -> None:
+    def build_for(self, passes: Passes) -> None:
+        """Where neither the model nor `input_shapes` says, a batch tells the features' shapes. Collective."""
+        plan, features = self._plan, self._plan.features
+        if plan.preprocess.rest:
+            others = {spec.key for spec in plan.tensors[len(features) :]}
+            made = {key: each for key, each in passes.description().items() if key not in others}
+            features = layout.made_features(self.model, made)
+        elif not all(spec.shape for spec in features):
+            seen = passes.description()
+            features = [dataclasses.replace(s, shape=s.shape or tuple(seen[s.key][0])) for s in features]
+        self.build(features)
+
+    def build(self, specs: Sequence[TensorSpec]) -> None:
         """Call the model on blank rows of these shapes, and make the optimizer's variables."""
-        if self.shapes is not None:
-            return
-        specs = [
-            dataclasses.replace(s, shape=tuple(n)) for s, n in zip(self._plan.features, shapes, strict=True)
-        ]
+        self._keys = [spec.key for spec in specs]
+        self._inputs = layout.inputs_for(self.model, specs, "feature_cols")
         try:
             result = self.model(backend.tensors(self._inputs.pack(layout.blank_rows(specs))))
         except Exception as error:
-            described = {spec.column: (list(spec.shape or ()), spec.dtype) for spec in specs}
+            described = {spec.name: (list(spec.shape or ()), spec.dtype) for spec in specs}
             raise ValueError(f"model cannot take the features {described}: {error}") from error
         outputs = layout.by_column(result, self._labels, "label_cols", "output")
         self._outputs = keras.tree.map_structure(lambda _: 0, result)
@@ -78,7 +90,7 @@ class Learner:
             self.model.optimizer.build(self.model.trainable_variables)
         optimizers.check_covers(self.model.optimizer, self.model)
         self._given_flags = repairs.trainable_flags(self.model)
-        self.shapes = [list(shape) for shape in shapes]
+        self.shapes = [list(spec.shape or ()) for spec in specs]
 
     def output_sizes(self) -> list[int]:
         return [math.prod(shape) for shape in self._output_shapes]
@@ -107,7 +119,7 @@ class Learner:
         for i, (spec, shape) in enumerate(zip(plan.labels, self._output_shapes, strict=True)):
             if spec.shape is None and math.prod(labels[i].shape[1:]) == math.prod(shape):
                 labels[i] = labels[i].reshape(-1, *shape)
-        x = self._inputs.pack([batch[spec.key] for spec in plan.features])
+        x = self._inputs.pack([batch[key] for key in self._keys])
         y = layout.like(self._outputs, self._labels, labels)
         return (x, y) if plan.sample_weight is None else (x, y, batch[plan.sample_weight.key])
 
@@ -132,7 +144,7 @@ class Learner:
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Undo `state`, or raise saying why it does not fit."""
-        if len(state["input_shapes"]) != len(self._plan.features):
+        if len(state["input_shapes"]) != len(self._keys):
             raise ValueError(f"its model has {len(state['input_shapes'])} input(s)")
         if state.get("trainable"):  # a callback has frozen layers
             repairs.set_trainable(self.model, state["trainable"])

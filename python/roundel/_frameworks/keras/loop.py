@@ -61,8 +61,7 @@ class KerasLoop:
             stops = callbacks.agree_to_stop()
             self._scratch.publish()
             summary = summarize(callbacks.logs, fit.validation is not None)
-            fit.end_epoch(summary, stops)
-            if stops:
+            if fit.end_epoch(summary, stops):
                 break
         # These may change the weights, for the result but not for a fit that goes on from the checkpoint.
         self._model.optimizer.finalize_variable_values(self._model.trainable_weights)

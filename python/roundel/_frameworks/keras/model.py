@@ -1,6 +1,7 @@
 """The fitted Keras model."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,14 +9,20 @@ import keras
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from roundel._fit.parameters import checks
+from roundel._fit import generators
+from roundel._fit.evaluation import Judge
 from roundel._fit.parameters.fields import parameter, with_accessors
+from roundel._fit.plan import Plan
 from roundel._fit.prediction.model import Model
-from roundel._fit.prediction.predictor import Network, Predictor
-from roundel._fit.tensors import TensorSpec
+from roundel._fit.prediction.predictor import Inputs, Predictor
+from roundel._fit.preprocess import Preprocess
+from roundel._fit.tensors import TensorSpec, describe, feature_specs
 from roundel._frameworks.keras import arrays, layout, saving, text
 from roundel._frameworks.keras.backend_choice import Choice
 from roundel._frameworks.keras.backends import backend
+from roundel._frameworks.keras.framework import KerasJudge
+from roundel._frameworks.keras.plan import KerasPlan
+from roundel._job.resources import ASSIGNED, gpu_index
 
 
 def check_model(model: Any) -> Any:
@@ -59,51 +66,84 @@ class KerasModel(Model):
         return text.TextPredictor if text.is_among(features) else Predictor
 
     def _features(self) -> list[TensorSpec]:
-        columns = checks.names("feature_columns", self.feature_columns)
+        if (preprocess := Preprocess.of(self.preprocess)).rest:
+            return super()._features()
         model, given = check_model(self.model), [self.input_shapes, self.input_dtypes]
-        if self._metadata is None or "kinds" in self._metadata:  # a fit of format 1 went by position
-            columns, *given = layout.in_order_of_inputs(model, columns, *given)
-            layout.check_outputs(model, checks.names("label_columns", self.label_columns), "label_columns")
-        specs = layout.Inputs(model, columns, "feature_columns").specs(*given)
-        if unknown := [spec.column for spec in specs if spec.shape is None]:
-            raise ValueError(f"the model does not say what shape {unknown[0]!r} has: give input_shapes")
-        return specs
+        plain = feature_specs("feature_columns", self.feature_columns, None, None, preprocess.coded)
+        if self._metadata is not None and "kinds" not in self._metadata:  # a fit of format 1 went by position
+            return layout.inputs_for(model, plain, "feature_columns").specs(plain, *given)
+        layout.check_outputs(model, self._labels(), "label_columns")
+        return layout.features_for(model, "feature_columns", plain, *given)
 
     def _make_network(self, outputs: int) -> "_Network":
-        features = [spec.column for spec in self._features()]
-        labels = checks.names("label_columns", self.label_columns)
-        return _Network(check_model(self.model), self.getCustomObjects(), features, labels)
+        features = None if Preprocess.of(self.preprocess).rest else self._features()
+        return _Network(check_model(self.model), self.getCustomObjects(), features, self._labels())
 
-    def _output_sizes(self, network: Network, features: Sequence[TensorSpec]) -> list[int]:
-        return [output.size // len(output) for output in network(layout.blank_rows(features))]
+    def _make_judge(self, plan: Plan) -> tuple[Plan, Judge]:
+        if not check_model(self.model).compiled:
+            raise ValueError("evaluate needs a model that is compiled with its loss and metrics")
+        values, choice = {"model": self.model, "custom_objects": self.getCustomObjects()}, Choice.here()
+        with generators.put_back(), backend.on(None):
+            return KerasPlan.of(plan, choice), KerasJudge(
+                choice, saving.Freezer(values, has_state=False).freeze()
+            )
+
+    def _count_gpus(self) -> int:
+        return backend.gpus()
 
 
 class _Network:
     def __init__(
-        self, model: Any, custom_objects: Mapping[str, Any], features: list[str], labels: list[str]
+        self,
+        model: Any,
+        custom_objects: Mapping[str, Any],
+        features: list[TensorSpec] | None,
+        labels: list[str],
     ) -> None:
+        """Without `features`, functions make the inputs."""
         self._model, self._custom_objects = model, custom_objects
         self._features, self._labels = features, labels
-        self._inputs = layout.Inputs(model, features, "feature_columns")
 
-    def __call__(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-        result = self._model.predict_on_batch(backend.tensors(self._inputs.pack(inputs)))
+    def __call__(self, inputs: Inputs) -> Any:
+        features = self._features or layout.made_features(self._model, describe(inputs, -1))
+        packed = layout.inputs_for(self._model, features, "feature_columns").pack(
+            [inputs[s.key] for s in features]
+        )
+        return self._model.predict_on_batch(backend.tensors(packed))
+
+    def outputs(self, result: Any, inputs: Inputs) -> list[NDArray[Any]]:
         return list(map(arrays.to_array, layout.by_column(result, self._labels, "label_columns", "output")))
 
+    def on_gpu(self, address: str) -> "_Network":
+        if not (count := backend.gpus()):
+            return self
+        return _ShippedNetwork(*self._shipped(), gpu_index(count, 0, {**os.environ, ASSIGNED: address}))
+
+    def _shipped(self) -> tuple[Choice, saving.Frozen, list[TensorSpec] | None, list[str]]:
+        values = {"model": self._model, "custom_objects": self._custom_objects}
+        return Choice.here(), saving.Freezer(values, compiled=False).freeze(), self._features, self._labels
+
     def __reduce__(self) -> tuple[Any, ...]:
-        choice, values = Choice.here(), {"model": self._model, "custom_objects": self._custom_objects}
-        frozen = saving.Freezer(values, compiled=False).freeze()
-        return choice.reduction(_ShippedNetwork, choice, frozen, self._features, self._labels)
+        choice, *rest = self._shipped()
+        return choice.reduction(_ShippedNetwork, choice, *rest)
 
 
 class _ShippedNetwork(_Network):
-    """On an engine's worker, where many tasks run side by side, the model is on the CPU."""
+    """On an engine's worker, where tasks run side by side, the model takes only a GPU that it is given."""
 
-    def __init__(self, choice: Choice, frozen: saving.Frozen, features: list[str], labels: list[str]) -> None:
-        with backend.on(None), choice.applied():
+    def __init__(
+        self,
+        choice: Choice,
+        frozen: saving.Frozen,
+        features: list[TensorSpec] | None,
+        labels: list[str],
+        gpu: int | None = None,
+    ) -> None:
+        with backend.on(gpu), choice.applied():
             values = frozen.open().values
         super().__init__(values["model"], values["custom_objects"], features, labels)
+        self._gpu = gpu
 
-    def __call__(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-        with keras.device("cpu:0"):
+    def __call__(self, inputs: Inputs) -> Any:
+        with keras.device("cpu:0") if self._gpu is None else backend.on(self._gpu):
             return super().__call__(inputs)

@@ -99,6 +99,15 @@ def rescale(optimizer: Any, before: int, after: int) -> None:
             leaf.learning_rate = rate_of(leaf) / before * after
 
 
+def set_rate(optimizer: Any, rate: float) -> None:
+    for leaf in leaves_of(optimizer):
+        if not isinstance(leaf._learning_rate, keras.Variable):
+            raise ValueError(
+                "learning_rate would have no effect, since the optimizer has a schedule of its own"
+            )
+        leaf.learning_rate = rate
+
+
 def rate_of(optimizer: Any) -> float:
     return float(keras.ops.convert_to_numpy(leaves_of(optimizer)[0].learning_rate))
 

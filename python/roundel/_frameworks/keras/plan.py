@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import pyarrow as pa
 
 from roundel._fit.plan import Plan
@@ -17,15 +18,27 @@ from roundel._frameworks.keras.backend_choice import Choice
 class KerasPlan(Plan):
     choice: Choice
 
+    @classmethod
+    def of(cls, plan: Plan, choice: Choice) -> "KerasPlan":
+        dtype = "float64" if keras.config.floatx() == "float64" else "float32"
+        labels = [
+            s if s.is_typed or s.dtype == "int64" else dataclasses.replace(s, dtype=dtype)
+            for s in plan.labels
+        ]
+        plan = dataclasses.replace(plan, labels=labels, format="numpy")
+        if text.is_among(plan.features) and not plan.has_functions:
+            plan = dataclasses.replace(plan, transformation=text.unchanged)
+        return cls(**vars(plan), choice=choice)
+
     def check_schema(self, schema: pa.Schema) -> None:
         if self.transformation is text.unchanged:  # which the shared checks take to excuse any type
             text.check(schema, self.tensors)
-            check_schema(schema, text.numeric(self.tensors))
+            check_schema(schema, self.plain(text.numeric(self.tensors)))
         super().check_schema(schema)
 
     def loader_keywords(self) -> dict[str, Any]:
         if not text.is_among(self.features):
-            return super().loader_keywords() | {"format": "numpy"}
+            return super().loader_keywords()
         keywords = conversion(
             self.tensors, None if self.transformation is text.unchanged else self.transformation
         )

@@ -63,7 +63,9 @@ class Frozen:
 class Freezer:
     """Takes the weights once, and loads them again to see what Keras's file has lost."""
 
-    def __init__(self, values: Mapping[str, Any], compiled: bool = True) -> None:
+    def __init__(self, values: Mapping[str, Any], compiled: bool = True, has_state: bool = True) -> None:
+        """Without `has_state`, optimizers come back as new."""
+        self._has_state = has_state
         self.copy: Any = None  # of the model, for `Frozen.open`
         self._values = dict(values)
         self._files: dict[str, bytes] = {}
@@ -92,7 +94,7 @@ class Freezer:
             self.copy = _load_model(self._files[_MODEL], self._details)
         self._values[_PATCHES] = repairs.find(model, self.copy)
         for name, optimizer in used.items():
-            if optimizer.built:
+            if optimizer.built and self._has_state:
                 np.savez(file := io.BytesIO(), *arrays.values_of(optimizer.variables))
                 self._files[f"{name}.npz"] = file.getvalue()
 
@@ -166,8 +168,8 @@ def _load_model(file: bytes, details: Mapping[str, Any]) -> Any:
     return model
 
 
-def freeze(values: Mapping[str, Any]) -> dict[str, bytes]:
-    return dict(Freezer(values).freeze().files)
+def freeze(values: Mapping[str, Any], include_optimizer: bool = True) -> dict[str, bytes]:
+    return dict(Freezer(values, has_state=include_optimizer).freeze().files)
 
 
 def thaw(files: Mapping[str, bytes]) -> dict[str, Any]:

@@ -4,18 +4,14 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from roundel._data.convert import convert
 from roundel._data.layout import Request
 from roundel._data.leaves import Kind
 from roundel._data.schema import find
-from roundel._fit.prediction.predictor import Predictor
-from roundel._fit.tensors import TensorSpec, check_schema
-
-TEXT = "string"  # such a feature's dtype
+from roundel._fit.prediction.predictor import Inputs, Predictor
+from roundel._fit.tensors import TEXT, TensorSpec, check_schema
 
 
 def numeric(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
@@ -40,13 +36,9 @@ def check(schema: pa.Schema, specs: Sequence[TensorSpec]) -> None:
 
 
 class TextPredictor(Predictor):
-    def _batches(self, data: pa.RecordBatch | pa.Table) -> Iterator[list[NDArray[Any]]]:
+    def batches(self, data: pa.RecordBatch | pa.Table) -> Iterator[Inputs]:
         columns = {spec.key: spec.column for spec in self.features if spec.dtype == TEXT}
-        others = Predictor._batches(dataclasses.replace(self, features=numeric(self.features)), data)
+        others = Predictor.batches(dataclasses.replace(self, features=numeric(self.features)), data)
         for start in range(0, data.num_rows, self.batch_size):
             texts = convert(data.slice(start, self.batch_size), Request(columns, strings=True))
-            numbers = iter(next(others) if len(columns) < len(self.features) else ())
-            yield [
-                np.array(texts[spec.key], object) if spec.dtype == TEXT else next(numbers)
-                for spec in self.features
-            ]
+            yield {**texts, **(next(others) if len(columns) < len(self.features) else {})}

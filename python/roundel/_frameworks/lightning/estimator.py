@@ -6,7 +6,6 @@ from typing import Any
 
 import pyarrow as pa
 from torch import nn
-from torch.optim import Optimizer
 
 from roundel._comm.compression import check_compression
 from roundel._fit.estimator import Estimator
@@ -17,35 +16,18 @@ from roundel._frameworks.lightning import arguments, checkpoint
 from roundel._frameworks.lightning.framework import LightningFramework, Recipe
 from roundel._frameworks.lightning.model import LightningModel, dtype_choices
 from roundel._frameworks.lightning.packages import choose_package, find, package_of, uncompiled
+from roundel._frameworks.lightning.plan import ColumnPlan
 from roundel._frameworks.torch import pickling, saving
-from roundel._frameworks.torch.estimator import TorchEstimator
+from roundel._frameworks.torch.building import is_function
+from roundel._frameworks.torch.estimator import TorchEstimator, check_functions, objective_of
 from roundel._frameworks.torch.modules import check_global_hooks, check_module, twins
+from roundel._frameworks.torch.objective import is_models_own, make_objective
+from roundel._frameworks.torch.trial import try_batch
+from roundel._job.engine import Source
 
 _FOR_PLAIN_MODULES = ("optimizer", "loss", "loss_weights", "loss_constructors", "metrics")
 _FOR_TRAINER = ("callbacks", "logger", "log_every_n_steps", "profiler")
 _SENT = ("model", *_FOR_TRAINER, *_FOR_PLAIN_MODULES, "trainer_args", "gradient_compression")
-
-
-@dataclasses.dataclass(frozen=True)
-class ColumnPlan(Plan):
-    casts_features: bool = False  # whether `input_dtypes` was given
-    removed_fields: Sequence[str] = ()
-
-    def loader_keywords(self) -> dict[str, Any]:
-        columns = list(dict.fromkeys(spec.column for spec in self.tensors))
-        keywords: dict[str, Any] = {
-            "dtypes": {spec.column: spec.dtype for spec in self.features if self.casts_features},
-            "shapes": {spec.column: spec.shape for spec in self.labels if spec.shape},
-        }
-        if self.transformation is not None:
-            return keywords | {"columns": columns, "row_transform": self._transform_row}
-        return keywords | {"columns": {name: name for name in columns if name not in self.removed_fields}}
-
-    def _transform_row(self, row: dict[str, Any]) -> dict[str, Any]:
-        assert self.transformation is not None
-        if not isinstance(result := self.transformation(row), Mapping):
-            raise ValueError(f"transformation_fn must return a dict, not {type(result).__name__}")
-        return {name: value for name, value in result.items() if name not in self.removed_fields}
 
 
 @with_accessors
@@ -53,7 +35,7 @@ class ColumnPlan(Plan):
 class LightningEstimator(Estimator[LightningFramework, LightningModel]):
     """Trains a `LightningModule` on a frame, data-parallel, with Lightning's own `Trainer` on each worker.
 
-    `model`, `feature_cols`, `input_shapes` and `label_cols` are required by `fit`. Each keyword is an
+    `model`, `feature_cols` and `label_cols` are required by `fit`. Each keyword is an
     attribute too, and has Horovod's getter and setter, such as `setTrainerArgs`.
     """
 
@@ -62,8 +44,10 @@ class LightningEstimator(Estimator[LightningFramework, LightningModel]):
     _freeze, _thaw = staticmethod(saving.freeze), staticmethod(saving.thaw)
     _run_prefix = "pytorch"
 
-    model: nn.Module | None = parameter("a LightningModule, or a plain module with optimizer and loss")
-    input_dtypes: Sequence[Any] | None = parameter("the dtype of each feature; by default its column's")
+    model: Any = parameter(
+        "a LightningModule, a plain module with optimizer and loss, or a function for either"
+    )
+    input_dtypes: Any = parameter("the dtype of each feature; by default its column's")
     callbacks: Sequence[Any] = parameter("Lightning callbacks, which are copied to every worker", [])
     logger: Any = parameter("one or more Lightning loggers, or False; by default TensorBoard in the store")
     log_every_n_steps: int = parameter("the steps between the values that loggers get", 50)
@@ -74,11 +58,11 @@ class LightningEstimator(Estimator[LightningFramework, LightningModel]):
     transformation_removed_fields: Sequence[str] | None = parameter("keys that batches are not to have")
     num_gpus: int | None = parameter("0 means use_gpu=False, and 1 use_gpu=True", accessor="NumGPUs")
 
-    optimizer: Optimizer | None = parameter("for a plain module: an optimizer over its parameters")
+    optimizer: Any = parameter("for a plain module: an optimizer over its parameters, or a function of it")
     loss: Any = parameter("for a plain module: a function of (output, label), or one for each label")
     loss_weights: Sequence[float] | None = parameter("for a plain module: the weight of each loss")
     loss_constructors: Any = parameter("for a plain module: functions that make the losses on each worker")
-    metrics: Sequence[Any] = parameter("for a plain module: groups of functions of (output, label)", [])
+    metrics: Any = parameter("for a plain module: as for TorchEstimator", [])
 
     train_minibatch_fn: Any = replaced("write the step in a LightningModule, or use TorchEstimator")
 
@@ -99,17 +83,16 @@ class LightningEstimator(Estimator[LightningFramework, LightningModel]):
         if plan.file is not None:
             file = dataclasses.replace(plan.file, path=plan.file.path + checkpoint.SUFFIX)
             plan = dataclasses.replace(plan, file=file)
-        if not package_of(self.model):
+        if self._is_plain():
             return plan
         removed = self.transformation_removed_fields
         return ColumnPlan(
             **vars(plan),
-            casts_features=self.input_dtypes is not None,
             removed_fields=checks.names("transformation_removed_fields", removed) if removed else (),
         )
 
     def _make_framework(self, plan: Plan) -> LightningFramework:
-        model = check_module(self.model)
+        model = self.model if is_function(self.model) else check_module(self.model)
         checks.whole("log_every_n_steps", self.log_every_n_steps, minimum=0)
         given = {name: getattr(self, name) for name in _FOR_TRAINER} | {"max_epochs": plan.epochs}
         given |= self.trainer_args or {}
@@ -117,17 +100,22 @@ class LightningEstimator(Estimator[LightningFramework, LightningModel]):
         package = choose_package([("model", model), *named])
         plain = {name: getattr(self, name) for name in _FOR_PLAIN_MODULES}
         check_global_hooks()
-        if package_of(model):
+        objective = optimizer = None
+        if self._is_plain():
+            if is_models_own(self.loss):
+                raise ValueError(
+                    "loss='model' is for TorchEstimator: here a LightningModule has its own loss"
+                )
+            recipe = TorchEstimator(model=model, **plain)._make_recipe(plan, prefers_names=True)
+            objective, optimizer = recipe.objective, recipe.optimizer
+            if not is_function(optimizer):
+                twins(optimizer, model, *recipe.users)
+        elif not is_function(model):
             _check_lightning_module(package, uncompiled(model), plain)
-            objective = None
-        else:
-            recipe = TorchEstimator(model=model, **plain)._make_recipe(plan)
-            twins(recipe.optimizer, model, *recipe.users)
-            objective = recipe.objective
-        pickling.dumps({"transformation_fn": self.transformation_fn})
+        check_functions(self)
         sent = Recipe(
             model=model,
-            optimizer=self.optimizer,
+            optimizer=optimizer,
             loss=self.loss,
             objective=objective,
             trainer_args=arguments.check(package, given),
@@ -136,6 +124,13 @@ class LightningEstimator(Estimator[LightningFramework, LightningModel]):
         )
         parameters = {name: getattr(self, name) for name in _SENT}
         return LightningFramework(pickling.Shipment(vars(sent), parameters), package)
+
+    def _is_plain(self) -> bool:
+        return self.optimizer is not None if is_function(self.model) else not package_of(self.model)
+
+    def _try_one_batch(self, plan: Plan, source: Source) -> None:
+        if self._is_plain() and not (is_function(self.model) or plan.has_functions or self.loss_constructors):
+            try_batch(self.model, make_objective(plan, self, prefers_names=True), plan, source)
 
     def _wants_gpu(self) -> bool | None:
         accelerator = self.trainer_args.get("accelerator") if isinstance(self.trainer_args, Mapping) else None
@@ -148,20 +143,28 @@ class LightningEstimator(Estimator[LightningFramework, LightningModel]):
         return self.num_gpus == 1
 
     def _make_model(
-        self, framework: LightningFramework, result: bytes, schema: pa.Schema, /, **shared: Any
+        self, framework: LightningFramework, result: Any, schema: pa.Schema, /, **shared: Any
     ) -> LightningModel:
         epochs = shared.pop("history")
         sides = (entry[side] for entry in epochs for side in ("train", "validation") if side in entry)
         fitted = LightningModel(
             **framework.fitted(result, self.loss),
-            loss_constructors=self.loss_constructors,
+            **objective_of(self),
             history={name: value for side in sides for name, value in side["all_metrics"][0].items()},
             epoch_history=epochs,
             **shared,
         )
-        if package_of(self.model):
-            choices = dtype_choices(schema, self.feature_cols or (), self.transformation_fn is not None)
-            fitted._learn_forward(schema, [fitted.input_dtypes or ()] if self.input_dtypes else choices)
+        fitted._free_lengths(self.input_shapes)
+        if not self._is_plain():
+            plan = self._plan(fitted.run_id or "")
+            assert isinstance(plan, ColumnPlan)
+            specs = plan.batch_specs()[: len(plan.features)]
+            cast = {"cast": [bool(spec.dtype) for spec in specs], "removed_fields": list(plan.removed_fields)}
+            fitted._metadata = (fitted._metadata or {}) | cast
+            if not plan.preprocess.rest:
+                fitted._learn_forward(
+                    schema, dtype_choices(schema, specs, self.transformation_fn is not None)
+                )
         return fitted
 
 

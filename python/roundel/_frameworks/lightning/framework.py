@@ -1,9 +1,7 @@
 """Lightning as a fit's framework."""
 
-import contextlib
 import dataclasses
-import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -18,13 +16,14 @@ from roundel._fit.state import FitState
 from roundel._frameworks.lightning import arguments, checkpoint
 from roundel._frameworks.lightning.keeper import Keeper, KeepingStrategy
 from roundel._frameworks.lightning.loop import Epochs, LightningLoop
-from roundel._frameworks.lightning.packages import derive, find, uncompiled
-from roundel._frameworks.lightning.plain import Caller, PlainModule
+from roundel._frameworks.lightning.packages import derive, find, package_of, put_back, uncompiled
+from roundel._frameworks.lightning.plain import PlainModule
 from roundel._frameworks.lightning.strategy import BASE
 from roundel._frameworks.torch import agreement, metrics, modules
 from roundel._frameworks.torch.framework import ModuleFramework
 from roundel._frameworks.torch.objective import Objective
 from roundel._job.failure import InputError
+from roundel._pickling import Pickled
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -47,8 +46,13 @@ class LightningFramework(ModuleFramework):
     def load(self, contents: bytes, /) -> tuple[FitState, Saved]:
         return checkpoint.decode(contents)
 
-    def _open(self, objects: dict[str, Any]) -> Recipe:
+    def _open(self, objects: dict[str, Any], plan: Plan) -> Recipe:
         self._recipe = recipe = Recipe(**objects)
+        if (package_of(recipe.model) is None) == (recipe.objective is None):  # a function has made it
+            raise InputError(
+                "model must give a LightningModule, or else a plain module with optimizer and loss"
+            )
+        self.package = package_of(recipe.model) or self.package
         if recipe.optimizer is not None and recipe.objective is not None:
             modules.bind(
                 recipe.optimizer, recipe.model, recipe.objective.losses, recipe.objective.constructors
@@ -60,9 +64,9 @@ class LightningFramework(ModuleFramework):
             )
         return recipe
 
-    def _train(self, recipe: Recipe, fit: Fit, device: torch.device) -> bytes | None:
+    def _train(self, recipe: Recipe, fit: Fit, device: torch.device) -> Pickled | None:
         plan = fit.plan
-        with scratch_folder() as folder, self._process_put_back(plan):
+        with scratch_folder() as folder, put_back(self.package, not plan.show_progress):
             module, scratch = self._make_module(plan, device), Scratch(folder, fit)
             metrics.count_given_state_once(metrics.held_by(recipe.model, recipe.trainer_args["callbacks"]))
             keeper = Keeper(fit, recipe.model if recipe.objective else uncompiled(recipe.model))
@@ -88,7 +92,7 @@ class LightningFramework(ModuleFramework):
         package = self.package
         kind = derive(package, KeepingStrategy, BASE)
         strategy = kind(scale_lr=plan.scale_lr, compression=self._recipe.compression)
-        strategy.keeper = keeper
+        strategy.keeper, strategy.learning_rate = keeper, plan.learning_rate
         given = arguments.complete(package, self._recipe.trainer_args, scratch, plan, device)
         callbacks = given.pop("callbacks")
         try:
@@ -106,17 +110,4 @@ class LightningFramework(ModuleFramework):
         if objective is None:
             return model
         objective.construct(device, model, optimizer, plan)
-        caller = Caller(model, [feature.column for feature in plan.features])
-        return derive(self.package, PlainModule, "LightningModule")(caller, optimizer, objective)
-
-    @contextlib.contextmanager
-    def _process_put_back(self, plan: Plan) -> Iterator[None]:
-        """Spark reuses its workers, so what the fit sets for the whole process is put back."""
-        rank_zero_only = find(self.package, "utilities.rank_zero_only")
-        with contextlib.ExitStack() as stack:
-            stack.callback(setattr, rank_zero_only, "rank", rank_zero_only.rank)
-            for name in () if plan.show_progress else (self.package, f"{self.package}.utilities.rank_zero"):
-                logger = logging.getLogger(name)
-                stack.callback(logger.setLevel, logger.level)
-                logger.setLevel(logging.WARNING)
-            yield
+        return derive(self.package, PlainModule, "LightningModule")(model, optimizer, objective)

@@ -16,6 +16,7 @@ from roundel._frameworks.lightning.checkpoint import plain_weights
 from roundel._frameworks.lightning.packages import around, find
 from roundel._frameworks.lightning.strategy import RoundelStrategy
 from roundel._frameworks.torch import changes, container, optimizers, per_rank
+from roundel._frameworks.torch.building import set_rate
 from roundel._job.failure import InputError
 
 
@@ -23,6 +24,11 @@ class KeepingStrategy(RoundelStrategy):
     """Hands the run's checkpoint to its keeper. Any other is a file that a callback has saved."""
 
     keeper: "Keeper"
+    learning_rate: float | None
+
+    def setup_optimizers(self, trainer: Any) -> None:
+        super().setup_optimizers(trainer)
+        set_rate(self.learning_rate, self.optimizers, [each.scheduler for each in self.lr_scheduler_configs])
 
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)

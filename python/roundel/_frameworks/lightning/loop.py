@@ -9,7 +9,7 @@ import torch
 
 from roundel._comm.objects import allgather_object
 from roundel._fit.epochs import Passes
-from roundel._fit.fit import Fit, Learnt
+from roundel._fit.fit import Fit, Learnt, means
 from roundel._fit.scratch import Scratch
 from roundel._fit.state import FitState
 from roundel._frameworks.lightning import loop_state
@@ -174,7 +174,8 @@ class LightningLoop(Mixin):
         self._fit.check_weights()
         summary = self._summarize(trainer)
         self._scratch.publish()
-        self._fit.end_epoch(summary, _is_over(trainer))
+        if self._fit.end_epoch(summary, is_over := _is_over(trainer)) and not is_over:
+            trainer.fit_loop.max_epochs = trainer.current_epoch
         self._begin_epoch()
 
     def _summarize(self, trainer: Any) -> dict[str, Any]:
@@ -182,7 +183,7 @@ class LightningLoop(Mixin):
         held_out = {name: logged.pop(name) for name in list(logged) if name in self._validation_names}
         summary: dict[str, Any] = {"train": {"all_metrics": [logged]}}
         if trainer.strategy.reduce_boolean_decision(self._rows > 0, all=False):
-            summary["train"]["loss"] = self._fit.means([self._loss_sum], self._rows)[0]
+            summary["train"]["loss"] = means([self._loss_sum], self._rows)[0]
         if self._validated:
             summary["validation"] = {"all_metrics": [held_out]}
         return summary

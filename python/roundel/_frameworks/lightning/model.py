@@ -10,11 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from roundel._data.schema import find
+from roundel._fit.evaluation import Judge
 from roundel._fit.parameters.fields import parameter, with_accessors
-from roundel._fit.prediction.predictor import VECTOR, Network, describe_outputs
+from roundel._fit.plan import Plan
+from roundel._fit.prediction.examples import ROWS
+from roundel._fit.prediction.model import output_sizes
+from roundel._fit.prediction.outputs import VECTOR, describe_outputs
+from roundel._fit.preprocess import Preprocess
 from roundel._fit.tensors import TensorSpec
-from roundel._frameworks.lightning.packages import package_of
-from roundel._frameworks.lightning.plain import Caller
+from roundel._frameworks.lightning.packages import find as find_in
+from roundel._frameworks.lightning.packages import package_of, uncompiled
+from roundel._frameworks.lightning.plan import ColumnPlan
+from roundel._frameworks.lightning.validation import LightningJudge
+from roundel._frameworks.torch import pickling
+from roundel._frameworks.torch.calling import Call
 from roundel._frameworks.torch.model import TorchModel, TorchNetwork
 from roundel._frameworks.torch.modules import check_module
 from roundel._frameworks.torch.objective import outputs_of
@@ -42,19 +51,36 @@ class LightningModel(TorchModel):
         return self.epoch_history
 
     def _make_network(self, outputs: int) -> TorchNetwork:
-        model, function, features = check_module(self.model), self.get_prediction_fn(), self._features()
+        model, function = check_module(self.model), self.get_prediction_fn()
         if isinstance(function, _PredictRow):
-            return TorchNetwork(_callable(model, features), outputs)
-        return TorchNetwork(_RowByRow(model, function, [spec.column for spec in features], outputs), outputs)
+            return TorchNetwork(model, self._call(prefers_names=not package_of(model)), outputs)
+        features, has_functions = self._features(), bool(Preprocess.of(self.preprocess).rest)
+        by_row = _RowByRow(model, function, [spec.name for spec in features], outputs)
+        return TorchNetwork(by_row, Call(by_row, features, has_functions), outputs)
+
+    def _make_judge(self, plan: Plan, prefers_names: bool = True) -> tuple[Plan, Judge]:
+        model, metadata = check_module(self.model), self._metadata or {}
+        if not (package := package_of(model)):
+            return super()._make_judge(plan, prefers_names)
+        if not find_in(package, "utilities.model_helpers.is_overridden")(
+            "validation_step", uncompiled(model)
+        ):
+            raise ValueError("evaluate calls the module's validation_step, and it has none")
+        cast = metadata.get("cast") or [False] * len(plan.features)  # input_dtypes is what `forward` takes
+        features = [
+            dataclasses.replace(s, is_typed=flag) for s, flag in zip(plan.features, cast, strict=True)
+        ]
+        plan = dataclasses.replace(plan, features=features)
+        plan = ColumnPlan(**vars(plan), removed_fields=metadata.get("removed_fields", ()))
+        return plan, LightningJudge(pickling.Shipment({"model": model}))
 
     def _describe_outputs(
-        self, network: Network, features: Sequence[TensorSpec], schema: pa.Schema
+        self, try_sizes: Callable[[], list[int]], schema: pa.Schema
     ) -> list[dict[str, Any]]:
-        fitted = super()._describe_outputs(network, features, schema)
+        fitted = super()._describe_outputs(try_sizes, schema)
         if isinstance(self.get_prediction_fn(), _PredictRow):
             return fitted
-        found = describe_outputs(schema, self.label_columns or (), self._output_sizes(network, features))
-        pairs = zip(fitted, found, strict=True)
+        pairs = zip(fitted, describe_outputs(schema, self.label_columns or (), try_sizes()), strict=True)
         return [old if old["size"] == new["size"] and old["type"] != VECTOR else new for old, new in pairs]
 
     def _learn_forward(self, schema: pa.Schema, choices: Sequence[Sequence[str]]) -> None:
@@ -66,7 +92,7 @@ class LightningModel(TorchModel):
         for dtypes in choices:
             self.input_dtypes = list(dtypes)
             try:
-                sizes = self._output_sizes(self._make_network(len(labels)), self._features())
+                sizes = output_sizes(self._make_network(len(labels)), self._blank_inputs() or {}, ROWS)
             except Exception:  # if no choice works, `transform` raises the first one's error
                 continue
             self._metadata = (self._metadata or {}) | {"outputs": describe_outputs(schema, labels, sizes)}
@@ -74,17 +100,17 @@ class LightningModel(TorchModel):
         self.input_dtypes = list(choices[0])
 
 
-def dtype_choices(schema: pa.Schema, columns: Sequence[str], transformed: bool) -> list[list[str]]:
-    """Return the columns' own dtypes, as a batch has them, and then those that a step may cast them to."""
-    own = [np.result_type(*(leaf.dtype for leaf in find(column, schema))).name for column in columns]
+def dtype_choices(schema: pa.Schema, specs: Sequence[TensorSpec], transformed: bool) -> list[list[str]]:
+    """Return the dtypes that a batch has, and then those that a step may cast the columns' own to."""
+    own = [
+        spec.dtype or np.result_type(*(leaf.dtype for leaf in find(spec.column, schema))).name
+        for spec in specs
+    ]
     narrowed = ["float32" if dtype.startswith("float") else dtype for dtype in own]
     indices = ["float32" if dtype.startswith("float") else "int64" for dtype in own]
     choices = [own, narrowed, indices, ["float32"] * len(own)]
+    choices = [[spec.dtype or dtype for spec, dtype in zip(specs, each, strict=True)] for each in choices]
     return choices[::-1] if transformed else choices  # what a transformation makes is not in the schema
-
-
-def _callable(model: nn.Module, features: Sequence[TensorSpec]) -> nn.Module:
-    return model if package_of(model) else Caller(model, [spec.column for spec in features])
 
 
 @dataclasses.dataclass
@@ -95,8 +121,13 @@ class _PredictRow:
 
     @torch.no_grad()
     def __call__(self, model: nn.Module, row: Any) -> Any:
-        arrays = [np.array(row[spec.column], spec.dtype).reshape(spec.shape or -1) for spec in self.features]
-        return _callable(model, self.features)(*map(torch.from_numpy, arrays))
+        arrays = {spec.key: np.array(row[spec.name], spec.dtype)[None] for spec in self.features}
+        inputs = {
+            s.key: torch.from_numpy(arrays[s.key].reshape(s.shape or arrays[s.key].shape))
+            for s in self.features
+        }
+        args, keywords = Call(model, self.features, False, prefers_names=not package_of(model)).bind(inputs)
+        return model(*args, **keywords)
 
 
 class _Row(dict[str, Any]):
@@ -114,8 +145,9 @@ class _RowByRow(nn.Module):
         self.module = module
         self._function, self._columns, self._outputs = function, columns, outputs
 
-    def forward(self, *inputs: Tensor) -> list[Tensor]:
-        rows = zip(*(tensor.numpy() for tensor in inputs), strict=True)
-        results = [self._function(self.module, _Row(zip(self._columns, row, strict=True))) for row in rows]
+    def forward(self, *inputs: Tensor, **named: Tensor) -> list[Tensor]:
+        named = named or dict(zip(self._columns, inputs, strict=True))
+        rows = zip(*(tensor.cpu().numpy() for tensor in named.values()), strict=True)
+        results = [self._function(self.module, _Row(zip(named, row, strict=True))) for row in rows]
         by_output = zip(*(outputs_of(result, self._outputs) for result in results), strict=True)
         return [torch.stack(list(values)) for values in by_output]

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -63,3 +64,16 @@ def around(obj: Any, name: str, replacement: Callable[..., Any]) -> Iterator[Non
         del vars(obj)[name]
         if before is not None:
             vars(obj)[name] = before
+
+
+@contextlib.contextmanager
+def put_back(package: str, is_quiet: bool) -> Iterator[None]:
+    """Spark reuses its workers, so what a trainer sets for the whole process is put back."""
+    rank_zero_only = find(package, "utilities.rank_zero_only")
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, rank_zero_only, "rank", rank_zero_only.rank)
+        for name in (package, f"{package}.utilities.rank_zero") if is_quiet else ():
+            logger = logging.getLogger(name)
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.WARNING)
+        yield

@@ -1,6 +1,5 @@
 """Training a plain `torch.nn.Module` with Lightning."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,32 +10,17 @@ from roundel._frameworks.lightning.packages import Mixin
 from roundel._frameworks.torch.objective import Objective
 
 
-class Caller(nn.Module):
-    """Passes the features as keywords if `forward` takes the columns' names, and otherwise in order."""
-
-    def __init__(self, module: nn.Module, columns: Sequence[str]) -> None:
-        super().__init__()
-        self.module = module
-        self.training = module.training
-        self._keywords = list(columns) if _takes_keywords(module, columns) else None
-
-    def forward(self, *inputs: Tensor) -> Any:
-        if self._keywords is None:
-            return self.module(*inputs)
-        return self.module(**dict(zip(self._keywords, inputs, strict=True)))
-
-
 class PlainModule(Mixin):
     """The module with its optimizer and losses. Its state dict is the module's own."""
 
-    def __init__(self, caller: Caller, optimizer: Optimizer, objective: Objective) -> None:
+    def __init__(self, module: nn.Module, optimizer: Optimizer, objective: Objective) -> None:
         super().__init__()
-        self.caller = caller
+        self.module = module
         self._optimizer = optimizer
         self._objective = objective
 
-    def forward(self, *inputs: Tensor) -> Any:
-        return self.caller(*inputs)
+    def forward(self, *args: Any, **keywords: Any) -> Any:
+        return self.module(*args, **keywords)
 
     def configure_optimizers(self) -> Optimizer:
         return self._optimizer
@@ -48,10 +32,10 @@ class PlainModule(Mixin):
         return self._step(batch, "val", "validation")
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.caller.module.state_dict(*args, **kwargs)
+        return self.module.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.caller.module.load_state_dict(*args, **kwargs)
+        return self.module.load_state_dict(*args, **kwargs)
 
     def on_train_epoch_end(self) -> None:
         self._log("train", self._objective.computed("train"))
@@ -62,9 +46,10 @@ class PlainModule(Mixin):
     def _step(self, batch: dict[str, Tensor], prefix: str, side: str) -> Any:
         objective = self._objective
         inputs, labels, sample_weights = objective.unpack(batch)
-        outputs, labels = objective.align(self.caller(*inputs), labels)
-        loss = objective.loss(outputs, labels, sample_weights)
-        rows, sums = len(inputs[0]), objective.new_sums()
+        outputs, labels, loss = objective.judge(
+            self.module(*inputs.args, **inputs.keywords), labels, sample_weights
+        )
+        rows, sums = len(labels[0]), objective.new_sums()
         objective.record(outputs, labels, loss.item(), rows, sums, side)
         means = [total / rows for total in sums]
         self._log(prefix, [{"loss": means[0]}, *objective.averaged(means)], rows)
@@ -74,14 +59,3 @@ class PlainModule(Mixin):
         for group in groups:
             for name, value in group.items():
                 self.log(f"{prefix}_{name}", value, on_step=False, on_epoch=True, batch_size=rows)
-
-
-def _takes_keywords(module: nn.Module, columns: Sequence[str]) -> bool:
-    if schema := getattr(module.forward, "schema", None):  # TorchScript
-        return set(columns) <= {argument.name for argument in schema.arguments}
-    signature = inspect.signature(module.forward)
-    try:
-        signature.bind(**dict.fromkeys(columns))
-    except TypeError:
-        return False
-    return all(each.kind is not each.VAR_POSITIONAL for each in signature.parameters.values())

@@ -1,29 +1,29 @@
 """The parameters that are particular to torch, and their checks."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import pyarrow as pa
-from torch import nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from roundel._comm.compression import check_compression
 from roundel._fit.estimator import Estimator
 from roundel._fit.parameters import checks
 from roundel._fit.parameters.fields import parameter, replaced, with_accessors
 from roundel._fit.plan import Plan
-from roundel._frameworks.torch import keeper, optimizers, pickling, saving
+from roundel._fit.preprocess import Preprocess
+from roundel._frameworks.torch import keeper, pickling, saving
+from roundel._frameworks.torch.building import check_optimizer, check_order, check_scheduler, is_function
 from roundel._frameworks.torch.framework import TorchFramework
 from roundel._frameworks.torch.loop import Recipe
 from roundel._frameworks.torch.model import TorchModel
 from roundel._frameworks.torch.modules import check_global_hooks, check_module, twins
 from roundel._frameworks.torch.monitor import Monitor
-from roundel._frameworks.torch.objective import Objective, check_losses
-from roundel._frameworks.torch.rates import takes_figure
-from roundel.torch._optimizer import Distributed
+from roundel._frameworks.torch.objective import Objective, is_models_own, make_objective, plan_for
+from roundel._frameworks.torch.precision import DTYPES
+from roundel._frameworks.torch.trial import try_batch
+from roundel._job.engine import Source
 
 _SENT = (
     *("model", "optimizer", "lr_scheduler", "loss", "loss_constructors", "metrics"),
@@ -36,7 +36,7 @@ _SENT = (
 class TorchEstimator(Estimator[TorchFramework, TorchModel]):
     """Trains a `torch.nn.Module` on a frame, data-parallel, with the parameters of Horovod's estimator.
 
-    `model`, `optimizer`, `loss`, `feature_cols`, `input_shapes` and `label_cols` are required by `fit`.
+    `model`, `optimizer`, `loss`, `feature_cols` and `label_cols` are required by `fit`.
     Each keyword is an attribute too, and has Horovod's getter and setter, such as `setBatchSize`.
     """
 
@@ -45,17 +45,22 @@ class TorchEstimator(Estimator[TorchFramework, TorchModel]):
     _freeze, _thaw = staticmethod(saving.freeze), staticmethod(saving.thaw)
     _run_prefix = "pytorch"
 
-    model: nn.Module | None = parameter("the module to train; it takes one argument for each feature")
-    optimizer: Optimizer | None = parameter("an optimizer over the model's parameters")
-    loss: Any = parameter("a function of (output, label) for all labels, or a list with one for each")
+    model: Any = parameter("the module to train, or a function that makes it on each worker")
+    optimizer: Any = parameter("an optimizer, a list of them, or a function of the model that makes either")
+    loss: Any = parameter("a function of (output, label), a list with one for each label, or 'model'")
     loss_weights: Sequence[float] | None = parameter("each loss's weight; by default 1 / number of labels")
-    metrics: Sequence[Any] = parameter("groups of functions of (output, label), each given as loss is", [])
+    metrics: Any = parameter(
+        "torchmetrics objects or functions of (output, label): a dict by name, or a list", []
+    )
     loss_constructors: Any = parameter("functions that make the losses on each worker, in place of loss")
     backward_passes_per_step: int = parameter("the batches whose gradients make one update", 1)
     train_minibatch_fn: Any = parameter("a function that replaces forward, backward and the update")
     gradient_compression: Any = parameter("how gradients travel, such as Compression.fp16")
-    lr_scheduler: LRScheduler | None = parameter("a learning-rate scheduler, built on the optimizer")
+    lr_scheduler: Any = parameter("a scheduler built on the optimizer, or a function of that which makes one")
     lr_scheduler_interval: str = parameter("whether it steps after each 'epoch' or each 'step'", "epoch")
+    precision: str | None = parameter("'bf16' or 'fp16' for autocast, the second with loss scaling")
+    clip_grad_norm: float | None = parameter("the largest norm of the gradient over all workers")
+    compile: Any = parameter("whether to train through torch.compile, or a dict of its options", False)
     monitor: str = parameter("the figure that judges an epoch: 'loss', or a metric's name", "loss")
     monitor_mode: str = parameter("whether its 'min' or its 'max' is best", "min")
     early_stopping_patience: int | None = parameter("the epochs without improvement after which to stop")
@@ -66,64 +71,91 @@ class TorchEstimator(Estimator[TorchFramework, TorchModel]):
     continuous_cols: Any = replaced("list the columns in feature_cols")
     categorical_cols: Any = replaced("list the columns in feature_cols, with 'int64' in input_dtypes")
 
+    def _label_names(self) -> list[str]:
+        is_made = is_models_own(self.loss) and self.label_cols is None and Preprocess.of(self.preprocess).rest
+        return [] if is_made else super()._label_names()
+
+    def _plan(self, run_id: str) -> Plan:
+        return plan_for(super()._plan(run_id), self.loss)
+
     def _make_framework(self, plan: Plan) -> TorchFramework:
         recipe = self._make_recipe(plan)
         # Whatever could not be sent to the workers, or kept in a checkpoint, is named now.
-        pickling.dumps({"transformation_fn": self.transformation_fn})
+        check_functions(self)
         shipment = pickling.Shipment(vars(recipe), {name: getattr(self, name) for name in _SENT})
-        twins(recipe.optimizer, recipe.model, *recipe.users)
-        if plan.takes_checkpoints:
-            keeper.state_of(recipe.model, recipe.optimizer, recipe.scheduler)
+        if not is_function(self.optimizer):
+            twins(recipe.optimizer, recipe.model, *recipe.users)
+            if plan.takes_checkpoints:
+                keeper.state_of(
+                    recipe.model,
+                    recipe.optimizer,
+                    None if is_function(self.lr_scheduler) else recipe.scheduler,
+                )
         return TorchFramework(shipment)
 
-    def _make_recipe(self, plan: Plan) -> Recipe:
-        model, optimizer = check_module(self.model), self.optimizer
-        if not isinstance(optimizer, Optimizer):
-            raise ValueError(f"optimizer must be an instance of torch.optim.Optimizer, not {optimizer!r}")
-        if isinstance(optimizer, Distributed):
-            raise ValueError("optimizer must not be a DistributedOptimizer: fit wraps it on each worker")
+    def _try_one_batch(self, plan: Plan, source: Source) -> None:
+        if not (
+            is_function(self.model) or plan.has_functions or self.train_minibatch_fn or self.loss_constructors
+        ):
+            try_batch(self.model, make_objective(plan, self), plan, source)
+
+    def _make_recipe(self, plan: Plan, prefers_names: bool = False) -> Recipe:
+        model, optimizer, scheduler = self.model, self.optimizer, self.lr_scheduler
+        model = model if is_function(model) else check_module(model)
+        check_order(model=model, optimizer=optimizer, lr_scheduler=scheduler)
+        if not is_function(optimizer):
+            optimizer = check_optimizer(optimizer)
+            scheduler = scheduler if is_function(scheduler) else check_scheduler(scheduler, optimizer)
         check_global_hooks()
-        if plan.checkpoint_steps and self.train_minibatch_fn is not None:
+        self._check_minibatch_fn(plan)
+        if not isinstance(self.compile, bool | Mapping):
             raise ValueError(
-                "checkpoint_every_n_steps cannot be used with train_minibatch_fn, "
-                "which may hold gradients back between batches"
+                f"compile must be True, or a dict of torch.compile's options, not {self.compile!r}"
             )
-        compression = check_compression("gradient_compression", self.gradient_compression)
-        objective = self._make_objective(plan)
-        return Recipe(
+        objective = make_objective(plan, self, prefers_names)
+        recipe = Recipe(
             model=model,
             optimizer=optimizer,
             loss=self.loss,
             objective=objective,
             monitor=self._make_monitor(plan, objective),
-            scheduler=self._check_scheduler(optimizer),
-            scheduler_interval=self.lr_scheduler_interval,
+            scheduler=scheduler,
+            scheduler_interval=checks.one_of(
+                "lr_scheduler_interval", self.lr_scheduler_interval, ["epoch", "step"]
+            ),
             batches_per_update=checks.whole("backward_passes_per_step", self.backward_passes_per_step),
             minibatch_fn=checks.function("train_minibatch_fn", self.train_minibatch_fn),
-            compression=compression,
+            compression=check_compression("gradient_compression", self.gradient_compression),
             callbacks=checks.function_list("callbacks", self.callbacks),
+            precision=None
+            if self.precision is None
+            else checks.one_of("precision", self.precision, [*DTYPES]),
+            max_norm=checks.positive("clip_grad_norm", self.clip_grad_norm),
+            compile_options=self.compile
+            if isinstance(self.compile, Mapping)
+            else {}
+            if self.compile
+            else None,
         )
+        if not is_function(optimizer) and not is_function(scheduler):
+            recipe.check_together()
+        return recipe
 
-    def _make_objective(self, plan: Plan) -> Objective:
-        labels, weighted = [label.column for label in plan.labels], plan.sample_weight is not None
-        weights = [1 / len(labels)] * len(labels) if self.loss_weights is None else self.loss_weights
-        if not all(isinstance(weight, Real) for weight in checks.one_each("loss_weights", weights, labels)):
-            raise ValueError(f"loss_weights must be numbers, not {weights!r}")
-        if not isinstance(self.metrics, list | tuple):
-            raise ValueError(f"metrics must be a list of groups of functions, not {self.metrics!r}")
-        constructors = checks.function_list("loss_constructors", self.loss_constructors or [])
-        if constructors and self.loss is not None:
-            raise ValueError("give loss or loss_constructors, not both")
-        return Objective(
-            labels=labels,
-            fixed_shapes=[label.shape is not None for label in plan.labels],
-            losses=[] if constructors else check_losses("loss", self.loss, labels, weighted),
-            constructors=constructors,
-            loss_weights=[float(weight) for weight in weights],
-            metric_groups=[checks.functions(f"metrics[{g}]", m, labels) for g, m in enumerate(self.metrics)],
-            features=len(plan.features),
-            weighted=weighted,
-        )
+    def _check_minibatch_fn(self, plan: Plan) -> None:
+        if self.train_minibatch_fn is None:
+            return
+        if plan.checkpoint_steps:
+            raise ValueError(
+                "checkpoint_every_n_steps cannot be used with train_minibatch_fn, "
+                "which may hold gradients back between batches"
+            )
+        if self.lr_scheduler_interval == "step":
+            raise ValueError("lr_scheduler_interval must be 'epoch' with train_minibatch_fn")
+        if self.precision or self.clip_grad_norm or is_models_own(self.loss):
+            raise ValueError(
+                "train_minibatch_fn is the whole step, so precision, clip_grad_norm and loss='model' "
+                "would have no effect"
+            )
 
     def _make_monitor(self, plan: Plan, objective: Objective) -> Monitor:
         figures = objective.figure_names(self.monitor)
@@ -139,24 +171,21 @@ class TorchEstimator(Estimator[TorchFramework, TorchModel]):
             keep_best=bool(self.keep_best),
         )
 
-    def _check_scheduler(self, optimizer: Optimizer) -> LRScheduler | None:
-        scheduler = self.lr_scheduler
-        if scheduler is not None and (
-            not isinstance(scheduler, LRScheduler) or scheduler.optimizer not in optimizers.within(optimizer)
-        ):
-            raise ValueError(
-                f"lr_scheduler must be a scheduler that is built on optimizer, not {scheduler!r}"
-            )
-        if checks.one_of("lr_scheduler_interval", self.lr_scheduler_interval, ["epoch", "step"]) == "step":
-            if takes_figure(scheduler):
-                raise ValueError(f"lr_scheduler_interval must be 'epoch' for {type(scheduler).__name__}")
-            if self.train_minibatch_fn is not None:
-                raise ValueError("lr_scheduler_interval must be 'epoch' with train_minibatch_fn")
-        return scheduler
-
     def _make_model(
-        self, framework: TorchFramework, result: bytes, _: pa.Schema, /, **shared: Any
+        self, framework: TorchFramework, result: Any, _: pa.Schema, /, **shared: Any
     ) -> TorchModel:
-        return TorchModel(
-            **framework.fitted(result, self.loss), loss_constructors=self.loss_constructors, **shared
-        )
+        fitted = TorchModel(**framework.fitted(result, self.loss), **objective_of(self), **shared)
+        fitted._free_lengths(self.input_shapes)
+        return fitted
+
+
+def check_functions(estimator: Estimator[Any, Any]) -> None:
+    names = ("transformation_fn", "preprocess", "augment", "postprocess")
+    pickling.dumps({name: getattr(estimator, name) for name in names})
+
+
+def objective_of(estimator: Any) -> dict[str, Any]:
+    """Return what a fitted model needs to evaluate, besides the loss."""
+    return {
+        name: getattr(estimator, name) or None for name in ("loss_constructors", "loss_weights", "metrics")
+    }

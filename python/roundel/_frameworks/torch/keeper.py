@@ -35,7 +35,9 @@ class Keeper:
         losses: nn.Module,
         held_metrics: nn.ModuleList,
         device: torch.device,
+        scaler: torch.amp.GradScaler | None,
     ) -> None:
+        self._scaler = scaler
         self._model, self._optimizer, self._scheduler = model, optimizer, scheduler
         self._losses, self._metrics, self._device = losses, held_metrics, device
         self.changes = changes.Changes(model)
@@ -52,12 +54,14 @@ class Keeper:
         if mid_epoch is not None:
             own["mid_epoch"] = {**mid_epoch, "buffers": per_rank.stored_buffers(self._model)}
         everyone = allgather_object(container.plain(own, "the state of the epoch and of its metrics"))
-        contents = {key: [each[key] for each in everyone] for key in own} | per_rank.random_states(
-            self._device
-        )
+        contents: dict[str, Any] = {
+            key: [each[key] for each in everyone] for key in own
+        } | per_rank.random_states(self._device)
         if rank() != 0:
             return None
         contents |= state_of(self._model, self._optimizer, self._scheduler) | self._dump_others()
+        if self._scaler is not None:
+            contents |= {"loss_scale": self._scaler.state_dict()}
         return container.encode(contents | ({} if best is None else {"best": best}), state)
 
     def load(self, saved: Mapping[str, Any]) -> None:
@@ -75,6 +79,8 @@ class Keeper:
         optimizers.load_optimizer(self._optimizer, saved)
         if self._scheduler is not None:
             optimizers.load_scheduler(self._scheduler, [self._optimizer], saved["scheduler"])
+        if self._scaler is not None and "loss_scale" in saved:
+            self._scaler.load_state_dict(saved["loss_scale"])
         if "metrics" in saved and saved["metrics"][0]["classes"] == [type(m).__name__ for m in self._metrics]:
             metrics.load_held(self._metrics, [each["states"] for each in saved["metrics"]])
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from roundel._comm.compression import Compressor
 from roundel._comm.state import rank, size
 from roundel._data.destinations import Destination
 from roundel._fit.epochs import Batch, Passes
-from roundel._fit.fit import Fit, Learnt, Saved
+from roundel._fit.fit import Fit, Learnt, Saved, means
 from roundel._fit.state import FitState
 from roundel._frameworks.torch import (
     agreement,
@@ -26,17 +26,25 @@ from roundel._frameworks.torch import (
     per_rank,
     pickling,
 )
+from roundel._frameworks.torch.calling import Arguments
 from roundel._frameworks.torch.keeper import Keeper
 from roundel._frameworks.torch.monitor import Monitor
 from roundel._frameworks.torch.objective import Objective
-from roundel._frameworks.torch.rates import Rates
+from roundel._frameworks.torch.precision import Precision
+from roundel._frameworks.torch.rates import Rates, takes_figure
+from roundel._frameworks.torch.several import Optimizers
 from roundel._frameworks.torch.updates import ClosureUpdates, CustomUpdates, Updates
+from roundel._frameworks.torch.validation import validate
 from roundel._job.failure import InputError
+from roundel._pickling import Pickled
 
 
 @dataclasses.dataclass(kw_only=True)
 class Recipe:
-    """A model with all that trains it. Every rank unpickles the same, so they start equal."""
+    """A model with all that trains it. Every rank unpickles the same, so they start equal.
+
+    Until a worker has built them, the first two and the scheduler may be functions.
+    """
 
     model: nn.Module
     optimizer: Optimizer
@@ -49,6 +57,20 @@ class Recipe:
     minibatch_fn: Callable[..., Any] | None
     compression: Compressor
     callbacks: Sequence[Callable[..., Any]]
+    precision: str | None
+    max_norm: float | None
+    compile_options: Mapping[str, Any] | None
+
+    def check_together(self, error: type[ValueError] = ValueError) -> None:
+        """Refuse what this optimizer or this scheduler cannot do."""
+        if self.scheduler_interval == "step" and takes_figure(self.scheduler):
+            raise error(f"lr_scheduler_interval must be 'epoch' for {type(self.scheduler).__name__}")
+        if self.precision == "fp16" and optimizers.needs_closure(self.optimizer):
+            raise error(
+                "precision='fp16' scales the loss, which an optimizer that takes a closure cannot undo"
+            )
+        if self.minibatch_fn is not None and isinstance(self.optimizer, Optimizers):
+            raise error("train_minibatch_fn takes one optimizer, not a list")
 
     @property
     def users(self) -> tuple[Any, ...]:
@@ -69,10 +91,15 @@ class TorchLoop:
         if device.type != "cpu":
             self._move()
         self._objective.construct(device, model, optimizer, plan)
+        if recipe.minibatch_fn is None:
+            self._objective.count_terms(None if plan.has_functions else fit.label_profiles)
+        self._precision = Precision(recipe.precision, recipe.max_norm, device)
         self._losses = nn.ModuleList(loss for loss in self._objective.losses if isinstance(loss, nn.Module))
         self._metrics = metrics.held_by(model, *recipe.users)
         metrics.count_given_state_once(self._metrics)
-        self._keeper = Keeper(model, optimizer, recipe.scheduler, self._losses, self._metrics, device)
+        self._keeper = Keeper(
+            model, optimizer, recipe.scheduler, self._losses, self._metrics, device, self._precision.scaler
+        )
         self._best: nn.Module | None = None  # on rank 0, with keep_best
         self._saved = fit.restore(self._resume, lambda saved: model.load_state_dict(saved["model"]))
         self._shape_lazy_layers()
@@ -95,8 +122,7 @@ class TorchLoop:
                 self._keep_best()
             self._call_back({"epoch": epoch, **summary})
             fit.outcome.output_sizes = self._objective.output_sizes
-            fit.end_epoch(summary, stops := monitor.stops(epochs))
-            if stops:
+            if fit.end_epoch(summary, monitor.stops(epochs)):
                 break
 
     def learn(self, batch: Batch) -> Learnt:
@@ -109,7 +135,7 @@ class TorchLoop:
         if is_due := is_last or step % self._recipe.batches_per_update == 0:
             self._updates.update(is_last)
             self._rates.updated()
-        return Learnt(self._sums[0] / self._rows if self._rows else None, is_due)
+        return Learnt(self._objective.mean_loss(self._sums, self._rows), is_due)
 
     def spoilt_weights(self) -> list[str]:
         return modules.spoilt_parameters(self._model)
@@ -124,7 +150,7 @@ class TorchLoop:
         self._rates.multiply()
         return checkpoint
 
-    def result(self) -> bytes | None:
+    def result(self) -> Pickled | None:
         """Return the fitted model's parameters on rank 0. Collective."""
         model = self._model
         with metrics.merged(self._metrics):
@@ -164,7 +190,8 @@ class TorchLoop:
             training = self._fit.training
             inputs, _, _ = self._objective.unpack(training.stand_in() or training.peek())
             with torch.no_grad(), modules.evaluating(self._model):
-                self._model(*(tensor.to(self._device) for tensor in inputs))
+                args, keywords = inputs.to(self._device)
+                self._model(*args, **keywords)
             if lazy := [name for name, each in self._model.named_parameters() if nn.parameter.is_lazy(each)]:
                 raise InputError(
                     f"the lazy parameter {lazy[0]!r} gets no shape from a call of the model in eval mode; "
@@ -177,11 +204,14 @@ class TorchLoop:
             name: getattr(recipe, name)
             for name in ("model", "optimizer", "objective", "compression", "batches_per_update")
         }
+        options = recipe.compile_options
+        shared["network"] = recipe.model if options is None else torch.compile(recipe.model, **options)
+        shared["precision"] = self._precision
         if recipe.minibatch_fn is None:
             kind = ClosureUpdates if optimizers.needs_closure(recipe.optimizer) else Updates
             return kind(**shared, rates=self._rates)
         if (stand_in := training.stand_in()) is not None:
-            stand_in = {key: tensor.to(self._device) for key, tensor in stand_in.items()}
+            stand_in = Arguments([], stand_in).to(self._device).keywords
         return CustomUpdates(
             **shared, rates=self._rates, function=recipe.minibatch_fn, stand_in=stand_in, steps=training.steps
         )
@@ -193,11 +223,19 @@ class TorchLoop:
         for batch in fit.training.epoch():
             fit.step(batch)
         fit.check_weights()
-        return objective.summarize(fit.means(self._sums, self._rows), "train")
+        return objective.summarize(means(self._sums, self._rows), "train")
 
-    def _record(self, step: int, rows: int, outputs: list[Tensor], labels: list[Tensor], loss: float) -> None:
+    def _record(
+        self,
+        step: int,
+        rows: int,
+        outputs: list[Tensor],
+        labels: list[Tensor],
+        loss: float,
+        terms: float | None,
+    ) -> None:
         self._fit.check_loss(loss, step)
-        self._objective.record(outputs, labels, loss, rows, self._sums)
+        self._objective.record(outputs, labels, loss, rows, self._sums, terms=terms)
 
     def _resume_epoch(self) -> tuple[list[float], int]:
         own, sums = self._saved["mid_epoch"][rank()], self._objective.new_sums()
@@ -209,22 +247,9 @@ class TorchLoop:
             return own["sums"], own["rows"]
         return sums, 0
 
-    @torch.no_grad()
     def _validate(self, validation: Passes) -> dict[str, Any]:
-        objective, sums, seen = self._objective, self._objective.new_sums(), 0
-        with (
-            modules.evaluating(self._model),
-            agreement.renorming_alike(agreement.renormed_tables(self._model)),
-        ):
-            for step, (batch, rows, _) in enumerate(validation.epoch(), 1):
-                if rows:
-                    inputs, labels, sample_weights = objective.unpack(batch)
-                    outputs, labels = objective.align(self._model(*inputs), labels)
-                    loss = float(objective.loss(outputs, labels, sample_weights))
-                    self._fit.check_loss(loss, step, "validation loss")
-                    objective.record(outputs, labels, loss, rows, sums, "validation")
-                    seen += rows
-        return objective.summarize(self._fit.means(sums, seen), "validation")
+        check = functools.partial(self._fit.check_loss, what="validation loss")
+        return validate(self._model, self._objective, validation, self._precision, check)
 
     def _keep_best(self) -> None:
         with metrics.merged(self._metrics):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from roundel._frameworks.torch import optimizers, pickler, pickling
+from roundel._frameworks.torch.several import Optimizers
 
 Modes = list[tuple[nn.Module, bool]]
 
@@ -122,6 +123,7 @@ def as_fitted(model: nn.Module, used: Sequence[Optimizer], loss: Any) -> dict[st
     trained = [weight for optimizer in used for weight in optimizers.weights_of(optimizer)]
     for weight in (*model.parameters(), *trained):
         weight.grad = None
+    used = [inner for each in used for inner in (each if isinstance(each, Optimizers) else [each])]
     result = {"model": model, "optimizer": used[0] if len(used) == 1 else list(used) or None}
     has_trained_loss = set(trained) - set(model.parameters())
     return result | ({"loss": loss} if has_trained_loss else {})
@@ -135,7 +137,11 @@ def _is_finite(weight: Tensor) -> bool:
     if nn.parameter.is_lazy(weight):
         return True
     values = weight.detach() if weight.layout is torch.strided else weight.detach().to_sparse()._values()
-    return bool((values.float() if values.element_size() == 1 else values).isfinite().all())
+    # In parts, since `isfinite` takes as much memory again.
+    parts = (
+        values.view(-1).split(1 << 20) if values.numel() > 1 << 20 and values.is_contiguous() else [values]
+    )
+    return all((each.float() if each.element_size() == 1 else each).isfinite().all() for each in parts)
 
 
 def batch_norms(model: nn.Module) -> dict[str, bool]:

@@ -3,17 +3,27 @@
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from roundel._data.profile import Profile
 from roundel._fit.parameters import checks
 from roundel._fit.plan import Plan
-from roundel._frameworks.torch import metrics
+from roundel._fit.tensors import LABELS, TensorSpec
+from roundel._frameworks.torch import losses, metrics, modules
+from roundel._frameworks.torch.calling import Arguments, Call
 
 Criterion = Callable[..., Any]
+
+MODELS_OWN = "model"  # as `loss`
+
+
+def is_models_own(loss: Any) -> bool:
+    return isinstance(loss, str) and loss == MODELS_OWN
 
 
 def outputs_of(result: Any, count: int) -> list[Tensor]:
@@ -21,12 +31,58 @@ def outputs_of(result: Any, count: int) -> list[Tensor]:
     if count == 1 and isinstance(result, Tensor):
         return [result]
     outputs = result if isinstance(result, tuple | list) else (result,)
+    if isinstance(result, Mapping) and "logits" in result:
+        outputs = (result["logits"],)
     if len(outputs) < count or not all(isinstance(output, Tensor) for output in outputs[:count]):
         kinds = ", ".join(type(output).__name__ for output in outputs)
         raise ValueError(
             f"the model must return a tensor for each of {count} label(s), but returned ({kinds})"
         )
     return list(outputs[:count])
+
+
+def plan_for(plan: Plan, loss: Any) -> Plan:
+    """A model's own loss takes integer labels as they are, and leaves out their padding."""
+    if not is_models_own(loss):
+        return plan
+    labels = [spec if spec.is_typed else dataclasses.replace(spec, dtype="") for spec in plan.labels]
+    return dataclasses.replace(plan, labels=labels, label_pad=losses.IGNORED)
+
+
+def make_objective(plan: Plan, given: Any, prefers_names: bool = False) -> "Objective":
+    """Check the `loss`, `loss_weights`, `loss_constructors` and `metrics` of an estimator or a model."""
+    labels, weighted = [label.column for label in plan.labels] or [LABELS], plan.sample_weight is not None
+    weights = [1 / len(labels)] * len(labels) if given.loss_weights is None else given.loss_weights
+    if not all(isinstance(weight, Real) for weight in checks.one_each("loss_weights", weights, labels)):
+        raise ValueError(f"loss_weights must be numbers, not {weights!r}")
+    constructors = checks.function_list("loss_constructors", given.loss_constructors or [])
+    if constructors and given.loss is not None:
+        raise ValueError("give loss or loss_constructors, not both")
+    if (is_models := is_models_own(given.loss)) and (weighted or len(labels) > 1):
+        raise ValueError("with loss='model' there is one label, and no sample_weight_col")
+    groups = given.metrics or []
+    if isinstance(groups, Mapping):
+        if odd := [name for name in groups if not isinstance(name, str) or name in ("loss", "all_metrics")]:
+            raise ValueError(f"metrics cannot have the name {odd[0]!r}")
+        names = [[name if len(labels) == 1 else f"{name}_{label}" for label in labels] for name in groups]
+    elif isinstance(groups, list | tuple):
+        groups = dict(enumerate(groups))
+        names = [[f"group_{g}_{label}" for label in labels] for g in groups]
+    else:
+        raise ValueError(f"metrics must be a dict by name, or a list of groups of functions, not {groups!r}")
+    return Objective(
+        labels=labels,
+        specs=plan.labels,
+        losses=[] if constructors or is_models else check_losses("loss", given.loss, labels, weighted),
+        constructors=constructors,
+        is_models=is_models,
+        loss_weights=[float(weight) for weight in weights],
+        metric_groups=[checks.functions(f"metrics[{key!r}]", each, labels) for key, each in groups.items()],
+        metric_names=names,
+        has_named_metrics=isinstance(given.metrics, Mapping),
+        weight_key=plan.sample_weight.key if plan.sample_weight else None,
+        prefers_names=prefers_names,
+    )
 
 
 def check_losses(name: str, value: Any, labels: Sequence[str], weighted: bool) -> list[Criterion]:
@@ -44,13 +100,18 @@ class Objective:
     """The losses and metrics of a model. Each list has an entry for each label."""
 
     labels: Sequence[str]
-    fixed_shapes: Sequence[bool]  # whether `label_shapes` gave the label's shape
+    specs: Sequence[TensorSpec]  # empty if a function makes the labels for the model's own loss
     losses: Sequence[Criterion]  # empty until `construct`, if there are constructors
     constructors: Sequence[Callable[..., Any]]
+    is_models: bool  # whether the model computes the loss
     loss_weights: Sequence[float]
     metric_groups: Sequence[Sequence[Criterion]]
-    features: int
-    weighted: bool  # whether a batch ends with sample weights
+    metric_names: Sequence[Sequence[str]]
+    has_named_metrics: bool
+    weight_key: str | None
+    prefers_names: bool  # see `Call`
+    counts_terms: bool = False  # whether the loss is a mean over something other than rows
+    _first_label: int | None = None  # in a sequence, the first that the model's own loss counts
     output_sizes: list[int] | None = None  # values per row, once a batch has been seen
     _tallies: dict[tuple[str, int, int], dict[str, metrics.Tally]] = dataclasses.field(default_factory=dict)
 
@@ -65,7 +126,10 @@ class Objective:
             loss = constructor(**{key: value for key, value in offered.items() if takes_all or key in takes})
             made += list(loss) if isinstance(loss, list | tuple) else [loss]
         if self.constructors:
-            self.losses = check_losses("what loss_constructors return", made, self.labels, self.weighted)
+            self.losses = check_losses(
+                "what loss_constructors return", made, self.labels, bool(self.weight_key)
+            )
+        self.attach(model, plan)
         for criterion in itertools.chain(self.losses, *self.metric_groups):
             if isinstance(criterion, nn.Module):  # it may hold tensors, such as the weights of classes
                 criterion.to(device)
@@ -74,20 +138,73 @@ class Objective:
                 if metrics.is_stateful(metric):
                     self._tallies[side, g, i] = metrics.tallies_of(metric, self._name(g, i))
 
-    def unpack(self, batch: dict[str, Tensor]) -> tuple[list[Tensor], list[Tensor], Tensor | None]:
+    def attach(self, model: nn.Module, plan: Plan) -> None:
+        """Find out how the model and the losses are called."""
+        self._call = Call(model, plan.features, bool(plan.preprocess.rest), self.prefers_names)
+        self._of_classes = [losses.function_of(loss) for loss in self.losses] or [None]
+
+    def count_terms(self, profiles: Sequence[Profile] | None) -> None:
+        """Weigh batches by their terms, unless what the labels hold shows that those are the rows."""
+        options = losses.counting_options(self.losses[0]) if len(self.losses) == 1 else None
+        if options and self.weight_key is None:
+            weights, ignored = options
+            may_ignore = profiles is None or profiles[0].lowest <= ignored <= profiles[0].highest
+            self.counts_terms = weights is not None or may_ignore
+        self.counts_terms |= self.is_models
+
+    def unpack(self, batch: Mapping[str, Any]) -> tuple[Arguments, list[Tensor], Tensor | None]:
         """Return a batch's inputs, labels and sample weights."""
-        tensors = list(batch.values())
-        weights = tensors.pop() if self.weighted else None
-        return tensors[: self.features], tensors[self.features :], weights
+        inputs = dict(batch)
+        labels = [inputs.pop(spec.key) for spec in self.specs]
+        weights = inputs.pop(self.weight_key) if self.weight_key else None
+        if not self.is_models:
+            return self._call.bind(inputs), labels, weights
+        if (label := inputs.pop(LABELS, *labels or [None])) is None or not isinstance(label, Tensor):
+            raise ValueError("loss='model' needs numbers in label_cols, or a function that returns 'labels'")
+        if not any(spec.is_typed for spec in self.specs):
+            label = label.float() if label.is_floating_point() else label.long()
+        arguments = self._call.bind(inputs)
+        arguments.keywords[LABELS] = label
+        return arguments, [label], None
 
     def align(self, result: Any, labels: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """Return the outputs in what a model returned, and the labels in the shapes that suit them."""
+        """Return the outputs in what a model returned, and the labels in shapes and types to suit."""
         outputs, aligned = outputs_of(result, len(self.labels)), list(labels)
-        for i, output in enumerate(outputs):
-            label = aligned[i]
-            if not self.fixed_shapes[i] and label.shape != output.shape and label.numel() == output.numel():
+        for i, spec in enumerate(() if self.is_models else self.specs):
+            output, label = outputs[i], aligned[i]
+            if spec.shape is None and label.shape != output.shape and label.numel() == output.numel():
                 aligned[i] = label.reshape(output.shape)
+            if (function := self._of_classes[i]) and not spec.is_typed:
+                aligned[i] = losses.as_classes(function, output, aligned[i], spec.column)
         return outputs, aligned
+
+    def judge(
+        self, result: Any, labels: Sequence[Tensor], weights: Tensor | None
+    ) -> tuple[list[Tensor], list[Tensor], Any]:
+        """As `align`, with the loss."""
+        if self.is_models and not (isinstance(result, Mapping) and "loss" in result and "logits" in result):
+            found = list(result) if isinstance(result, Mapping) else type(result).__name__
+            raise ValueError(
+                f"with loss='model', the model must return 'loss' and 'logits' by name, not {found}"
+            )
+        outputs, labels = self.align(result, labels)
+        loss = (
+            result["loss"] * self.loss_weights[0] if self.is_models else self.loss(outputs, labels, weights)
+        )
+        return outputs, labels, loss
+
+    def terms(self, model: nn.Module, arguments: Arguments, labels: Sequence[Tensor]) -> float:
+        """Return what the loss of a batch is a mean over: its rows, its tokens, or its classes' weights."""
+        label = labels[0]
+        if not self.counts_terms or label.is_floating_point():
+            return len(label) if label.ndim else 1
+        if not self.is_models:
+            return losses.terms_in(label, *losses.counting_options(self.losses[0]) or ())
+        if label.ndim != 2:
+            return losses.terms_in(label)
+        if self._first_label is None:
+            self._first_label = int(_skips_first_label(model, arguments))
+        return losses.terms_in(label[:, self._first_label :])
 
     def loss(self, outputs: Sequence[Tensor], labels: Sequence[Tensor], weights: Tensor | None = None) -> Any:
         """Return the total loss."""
@@ -106,8 +223,12 @@ class Objective:
         return total
 
     def new_sums(self) -> list[float]:
-        """Return zeros for `record` to add to: the loss, then each group's metrics."""
-        return [0.0] * (1 + len(self.metric_groups) * len(self.labels))
+        """Return zeros for `record` to add to: the loss, each group's metrics, and any terms."""
+        return [0.0] * (1 + len(self.metric_groups) * len(self.labels) + self.counts_terms)
+
+    def mean_loss(self, sums: Sequence[float], rows: float) -> float | None:
+        terms = sums[-1] if self.counts_terms else rows
+        return sums[0] / terms if terms else None
 
     def record(
         self,
@@ -117,11 +238,20 @@ class Objective:
         rows: int,
         sums: list[float],
         side: str = "train",
+        terms: float | None = None,
     ) -> None:
         """Add a batch's loss and metrics to `sums`, each times `rows`, or to the tallies of its `side`."""
         if self.output_sizes is None:
             self.output_sizes = [output.numel() // rows for output in outputs]
-        sums[0] += rows * loss
+        if not self.counts_terms:
+            sums[0] += rows * loss
+        elif terms := rows if terms is None else terms:
+            sums[0] += terms * loss
+            sums[-1] += terms
+        if self.metric_groups:  # after autocast
+            outputs = [
+                each.float() if each.dtype in (torch.bfloat16, torch.float16) else each for each in outputs
+            ]
         for g, group in enumerate(self.metric_groups):
             with torch.no_grad():
                 for i, metric in enumerate(group):
@@ -134,7 +264,9 @@ class Objective:
     def summarize(self, means: Sequence[float], side: str) -> dict[str, Any]:
         """Return one side of a history entry, given the means of what `record` summed. Collective."""
         pairs = zip(self.averaged(means), self.computed(side), strict=True)
-        return {"loss": means[0], "all_metrics": [averaged | computed for averaged, computed in pairs]}
+        groups = [averaged | computed for averaged, computed in pairs]
+        named = {name: value for group in groups if self.has_named_metrics for name, value in group.items()}
+        return {"loss": self.mean_loss(means, 1) or 0.0, **named, "all_metrics": groups}
 
     def averaged(self, means: Sequence[float]) -> list[dict[str, float]]:
         """Return the figures of each group's functions."""
@@ -173,4 +305,16 @@ class Objective:
         return names
 
     def _name(self, group: int, label: int) -> str:
-        return f"group_{group}_{self.labels[label]}"
+        return self.metric_names[group][label]
+
+
+@torch.no_grad()
+def _skips_first_label(model: nn.Module, arguments: Arguments) -> bool:
+    """A causal language model predicts each token from those before. Given only the first, it has no loss."""
+    labels = torch.full_like(arguments.keywords[LABELS], losses.IGNORED)
+    labels[:, 0] = 0
+    with modules.evaluating(model), torch.random.fork_rng([labels.device] if labels.is_cuda else []):
+        try:
+            return not abs(float(model(*arguments.args, **arguments.keywords | {LABELS: labels})["loss"])) > 0
+        except (RuntimeError, IndexError, ValueError):  # its labels are not tokens
+            return False

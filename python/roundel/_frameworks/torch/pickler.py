@@ -2,6 +2,7 @@
 
 import collections
 import copyreg
+import ctypes
 import functools
 import inspect
 import io
@@ -19,6 +20,8 @@ from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
 from roundel import _pickling
+from roundel._comm.channel import MAPPED_BYTES
+from roundel._pickling import Lent, Reducing
 from roundel.torch import _rebuilding
 
 Reduction = tuple[Any, ...]
@@ -63,6 +66,27 @@ class Pickler(_pickling.Pickler):
         if contents:
             torch.frombuffer(contents, dtype=torch.uint8).copy_(flat(block, torch.uint8))
         return _rebuilding.memory, (contents, self.device or block.device)
+
+
+class LendingPickler(Pickler):
+    """For a `Pickled`. Large blocks are not copied, so they must stay as they are until it has been sent."""
+
+    def reduce_memory(self, block: torch.UntypedStorage) -> Reduction:
+        if block.nbytes() < MAPPED_BYTES or block.device.type == "meta":
+            return super().reduce_memory(block)
+        return _borrowed, (Lent(_bytes_of(block.cpu())), self.device or block.device)
+
+
+def _bytes_of(block: torch.UntypedStorage) -> Any:
+    memory: Any = (ctypes.c_ubyte * block.nbytes()).from_address(block.data_ptr())
+    memory.owner = block
+    return memory
+
+
+def _borrowed(lent: Lent, device: torch.device) -> torch.UntypedStorage:
+    block = torch.UntypedStorage(len(lent.memory))
+    lent.move_into(memoryview(_bytes_of(block)).cast("B"))
+    return flat(block, torch.uint8).to(device).untyped_storage()
 
 
 def memory_key(storage: torch.UntypedStorage) -> Any:
@@ -136,16 +160,6 @@ def _pickles_itself(kind: type[Tensor]) -> bool:
         or kind.__setstate__ is not Tensor.__setstate__
         or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
     )
-
-
-class Reducing:
-    """Is unpickled as the object that a reduction describes."""
-
-    def __init__(self, reduction: Reduction) -> None:
-        self._reduction = reduction
-
-    def __reduce__(self) -> Reduction:
-        return self._reduction
 
 
 def _reduce_script(script: Any) -> Reduction:

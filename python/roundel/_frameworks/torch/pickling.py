@@ -4,7 +4,6 @@ import collections
 import contextlib
 import io
 import operator
-import pickle
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -16,29 +15,28 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from roundel import _pickling
-from roundel._frameworks.torch.pickler import Pickler, Reducing, same_as
+from roundel._frameworks.torch.pickler import LendingPickler, Pickler, same_as
+from roundel._pickling import Pickled, Reducing
 
 T = TypeVar("T")
 
 _CONSTANTS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 
 
-def dumps(objects: Mapping[str, Any], make: Callable[[io.BytesIO], Pickler] = Pickler) -> bytes:
+def dumps(objects: Mapping[str, Any], make: type[Pickler] = Pickler) -> bytes:
     """Pickle `objects`, a dict by parameter name. What they share, their copies will share."""
     try:
-        return _dump(objects, make)
+        return bytes(_dump(objects, make).data)
     except Exception:
         _name_the_fault(objects)
         raise
 
 
-def _dump(value: Any, make: Callable[[io.BytesIO], Pickler] = Pickler) -> bytes:
+def _dump(value: Any, make: type[Pickler] = LendingPickler) -> Pickled:
     # Hooks are numbered within a process. Unpickling a handle makes the receiver go on from its number,
     # so that a new hook does not replace one that came in the pickle.
     handle = RemovableHandle(collections.OrderedDict())
-    file = io.BytesIO()
-    make(file).dump(Reducing((operator.getitem, ((handle, value), 1))))
-    return file.getvalue()
+    return Pickled(Reducing((operator.getitem, ((handle, value), 1))), make)
 
 
 def _name_the_fault(objects: Mapping[str, Any]) -> None:
@@ -49,7 +47,7 @@ def _name_the_fault(objects: Mapping[str, Any]) -> None:
             raise ValueError(f"{name} cannot be pickled: {error}") from error
 
 
-def loads(pickled: bytes, look_up: Callable[[Any], Any]) -> dict[str, Any]:
+def loads(pickled: bytes, look_up: Callable[[Any], Any] = {}.__getitem__) -> dict[str, Any]:
     """Undo `dumps`, given the objects for which the pickler had a `persistent_id`."""
 
     class Reader(_pickling.Unpickler):
@@ -89,7 +87,7 @@ class Shipment:
         self._uses: dict[int, list[Any]] = {}  # on a worker, what each function used when it arrived
         code = self._code
 
-        class Noting(Pickler):
+        class Noting(LendingPickler):
             def reducer_override(self, obj: Any) -> Any:
                 reduced = super().reducer_override(obj)
                 if reduced is not NotImplemented and issubclass(type(obj), type | FunctionType):
@@ -107,11 +105,11 @@ class Shipment:
 
     def open(self) -> dict[str, Any]:
         """Return this worker's copy of the objects, once."""
-        objects, self._code = pickle.loads(vars(self).pop("_pickled"))
+        objects, self._code = vars(self).pop("_pickled").open()
         self._uses = {id(each): _used_by(each) for each in self._code if isinstance(each, FunctionType)}
         return dict(objects)
 
-    def pack(self, objects: Mapping[str, Any], replacing: Iterable[tuple[Any, Any]] = ()) -> bytes:
+    def pack(self, objects: Mapping[str, Any], replacing: Iterable[tuple[Any, Any]] = ()) -> Pickled:
         """Pickle a worker's objects for the driver, on the CPU. Of each pair, the second goes for the first.
 
         An attribute that a module has gained and that cannot be pickled, such as an open file, becomes None.
@@ -123,18 +121,18 @@ class Shipment:
             with self._without_faults(objects):
                 return self._pack(objects, replaced, torch.device("cpu"))
 
-    def unpack(self, packed: bytes) -> dict[str, Any]:
+    def unpack(self, packed: Pickled) -> dict[str, Any]:
         """Undo `pack`. The objects have this process's own classes, which are left as they are."""
-        return loads(packed, self._code.__getitem__)
+        return dict(packed.open(lambda data: loads(data, self._code.__getitem__)))
 
     def clone(self, objects: Mapping[str, Any]) -> dict[str, Any]:
         """Copy a worker's objects, to its CPU."""
         return self.unpack(self.pack(objects))
 
-    def _pack(self, value: Any, replaced: Mapping[int, Any], device: torch.device) -> bytes:
+    def _pack(self, value: Any, replaced: Mapping[int, Any], device: torch.device) -> Pickled:
         places = {id(each): i for i, each in enumerate(self._code) if self._is_constant(each, set())}
 
-        class Returning(Pickler):
+        class Returning(LendingPickler):
             def persistent_id(self, obj: Any) -> int | None:
                 return places.get(id(obj))
 

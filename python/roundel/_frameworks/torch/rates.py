@@ -14,9 +14,19 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from roundel._frameworks.torch import optimizers
 
 
+def schedulers_in(scheduler: Any) -> list[Any]:
+    """Return it, and those that it chains."""
+    return [
+        scheduler,
+        *(each for own in getattr(scheduler, "_schedulers", ()) for each in schedulers_in(own)),
+    ]
+
+
 def takes_figure(scheduler: LRScheduler | None) -> bool:
     """Return whether its `step` needs the monitored figure, as that of `ReduceLROnPlateau` does."""
-    if isinstance(scheduler, ReduceLROnPlateau):
+    if isinstance(scheduler, ReduceLROnPlateau) or any(
+        map(takes_figure, getattr(scheduler, "_schedulers", ()))
+    ):
         return True
     first = next(iter(inspect.signature(scheduler.step).parameters.values()), None) if scheduler else None
     return first is not None and first.kind is first.POSITIONAL_OR_KEYWORD and first.default is first.empty

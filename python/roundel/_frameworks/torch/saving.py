@@ -15,7 +15,8 @@ _CODE, _WEIGHTS = "code.pkl", "weights.pt"
 _NAMES = {id(value): name for name, value in BY_PUBLIC_NAME.items()}
 
 
-def freeze(values: Mapping[str, Any]) -> dict[str, bytes]:
+def freeze(values: Mapping[str, Any], include_optimizer: bool) -> dict[str, bytes]:
+    values = {name: value for name, value in values.items() if include_optimizer or name != "optimizer"}
     model = values.get("model")
     dtypes: container.Dtypes = {}
     weights = container.weights_of(model, dtypes, strict=False) if isinstance(model, nn.Module) else {}

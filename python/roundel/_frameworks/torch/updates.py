@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -16,16 +16,20 @@ from torch.optim import Optimizer
 from roundel._comm.collectives import allreduce
 from roundel._comm.compression import Compressor
 from roundel._comm.objects import allgather_object, broadcast_object
+from roundel._comm.ops import Sum
 from roundel._comm.state import size
 from roundel._frameworks.torch import agreement, optimizers, stateful_metrics
 from roundel._frameworks.torch.averaging import Averaging, hooked_weights
+from roundel._frameworks.torch.calling import Arguments
 from roundel._frameworks.torch.objective import Objective
+from roundel._frameworks.torch.precision import Precision
 from roundel._frameworks.torch.rates import Rates
 from roundel.torch import DistributedOptimizer
 from roundel.torch._optimizer import Distributed
 
-Tensors = dict[str, Tensor]
-Record = Callable[[list[Tensor], list[Tensor], float], None]  # takes the outputs, the labels and the loss
+Tensors = dict[str, Any]
+# Takes the outputs, the labels, the loss, and how many terms it stands for if those are not the rows.
+Record = Callable[[list[Tensor], list[Tensor], float, float | None], None]
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -33,6 +37,8 @@ class Updates:
     """A rank's gradients count `weight` times in the average. A rank without rows has weight 0."""
 
     model: nn.Module
+    network: Callable[..., Any]  # the model, or its compiled form
+    precision: Precision
     optimizer: Optimizer
     objective: Objective
     rates: Rates
@@ -64,7 +70,7 @@ class Updates:
         if self._averaging is not None:
             self._averaging.before_step()
             self._scale_new_groups()
-        self.optimizer.step()
+        self.precision.step(self.optimizer)
         if self._averaging is not None:
             self._keep_equal(is_last)
 
@@ -98,23 +104,33 @@ class Updates:
             return self._backward(batch, weight, record)
 
     def _backward(self, batch: Tensors, weight: float, record: Record | None) -> float:
-        inputs, labels, sample_weights = self.objective.unpack(batch)
-        if not self._has_forwarded:
-            result = self._first_forward(inputs if weight else None)
-        elif weight:
-            result = self.model(*inputs)
-        if not weight:
+        objective, inputs, terms = self.objective, None, None
+        if weight:
+            inputs, labels, sample_weights = objective.unpack(batch)
+        with self.precision.autocast():
+            if not self._has_forwarded:
+                result = self._first_forward(inputs)
+            elif inputs:
+                result = self.network(*inputs.args, **inputs.keywords)
+            if inputs:
+                outputs, labels, loss = objective.judge(result, labels, sample_weights)
+        if objective.counts_terms:
+            by_rows, terms = weight, objective.terms(self.model, inputs, labels) if inputs else 0.0
+            total = float(allreduce(np.array(terms, np.float64), name="the loss's terms", op=Sum))
+            weight = terms * size() / (total or 1)
+            if inputs and not objective.is_models:  # in the history, a batch still counts as its rows do
+                terms = len(labels[0]) * weight / by_rows
+        if not inputs:
             return 0.0
-        outputs, labels = self.objective.align(result, labels)
-        loss = self.objective.loss(outputs, labels, sample_weights)
         factor = weight / self.batches_per_update
-        (loss if factor == 1 else loss * factor).backward()
-        value: float = loss.item()
+        if weight:
+            self.precision.scaled(loss if factor == 1 else loss * factor).backward()
+        value: float = loss.item() if weight else 0.0
         if record is not None:
-            record(outputs, labels, value)
+            record(outputs, labels, value, terms)
         return value * factor
 
-    def _first_forward(self, inputs: Sequence[Tensor] | None) -> Any:
+    def _first_forward(self, inputs: Arguments | None) -> Any:
         """A model may make or set weights at its first call. Then all take rank 0's, and call it again."""
         self._has_forwarded, model = True, self.model
         given = {name for name, _ in model.named_buffers()}
@@ -131,21 +147,23 @@ class Updates:
         norms = [each for each in model.modules() if isinstance(each, nn.modules.batchnorm._NormBase)]
         statistics = [(each, each.clone()) for norm in norms for each in norm.buffers(recurse=False)]
         counted = copy.deepcopy(stateful_metrics.states(model))
-        result = None if inputs is None else model(*inputs)
+        result = inputs and self.network(*inputs.args, **inputs.keywords)
         ranks = allgather_object((inputs is not None, agreement.digests(made())))
         if all(digests == ranks[0][1] for _, digests in ranks):
             return result
-        shown = [each.cpu() for each in inputs or ()]
-        shown = broadcast_object(shown, [has_rows for has_rows, _ in ranks].index(True))
+        shown: Any = broadcast_object(
+            inputs and inputs.to("cpu"), [has_rows for has_rows, _ in ranks].index(True)
+        )
         if inputs is None:
-            model(*(each.to(next(model.parameters(), each).device) for each in shown))
+            shown = shown.map(lambda each: each.to(next(model.parameters(), each).device))
+            model(*shown.args, **shown.keywords)
         agreement.equalize(made())
         with torch.no_grad():
             for buffer, before in statistics:
                 buffer.copy_(before)
         if counted:
             stateful_metrics.load_states(model, counted)
-        return None if inputs is None else model(*inputs)
+        return inputs and self.network(*inputs.args, **inputs.keywords)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -156,7 +174,7 @@ class ClosureUpdates(Updates):
 
     def take(self, index: int, batch: Tensors, weight: float, record: Record) -> None:
         # A loader may reuse a batch's memory for a later one.
-        self._batches.append(({key: tensor.clone() for key, tensor in batch.items()}, weight, record))
+        self._batches.append((_cloned(batch), weight, record))
 
     def update(self, is_last: bool) -> None:
         batches, self._batches, is_first = self._batches, [], True
@@ -172,6 +190,7 @@ class ClosureUpdates(Updates):
             if self._averaging is not None:
                 self._averaging.before_step()
                 loss = float(allreduce(np.array(loss), name="the closure's loss"))
+            self.precision.clip(self.optimizer)
             return torch.tensor(loss, dtype=torch.float64)
 
         self.optimizer.step(closure)
@@ -210,7 +229,7 @@ class CustomUpdates(Updates):
     def take(self, index: int, batch: Tensors, weight: float, record: Record) -> None:
         if not weight:
             assert self.stand_in is not None
-            batch = {key: tensor.clone() for key, tensor in self.stand_in.items()}
+            batch = _cloned(self.stand_in)
         objective, passes, losses = self.objective, self.batches_per_update, []
         inputs, labels, sample_weights = objective.unpack(batch)
 
@@ -231,11 +250,11 @@ class CustomUpdates(Updates):
             if not weight and "torchmetrics" in sys.modules:
                 stack.enter_context(stateful_metrics.uncounted())
             result = self.function(
-                self.model,
+                self.network,
                 self._wrapped,
                 objective.align,
                 objective.loss if passes == 1 else loss_fn,
-                inputs,
+                inputs.keywords or inputs.args,
                 labels,
                 sample_weights,
                 passes,
@@ -248,7 +267,7 @@ class CustomUpdates(Updates):
             value = result[1].item() if isinstance(result[1], Tensor) else float(result[1])
             # Horovod's functions return the loss that they have divided, and others the whole.
             is_whole = bool(losses) and abs(value - losses[0].item()) < abs(value * passes - losses[0].item())
-            record(outputs, labels, value if is_whole else value * passes)
+            record(outputs, labels, value if is_whole else value * passes, None)
 
     def update(self, is_last: bool) -> None:
         if is_last:
@@ -265,3 +284,7 @@ class CustomUpdates(Updates):
         vars(target).update(
             {k: v for k, v in shared if k not in self._its_own and not hasattr(Distributed, k)}
         )
+
+
+def _cloned(batch: Tensors) -> Tensors:
+    return {key: value.clone() if isinstance(value, Tensor) else value for key, value in batch.items()}

@@ -1,0 +1,1 @@
+"""The steps of `preprocess` that learn from the training rows."""

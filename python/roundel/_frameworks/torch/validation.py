@@ -1,0 +1,59 @@
+"""A pass that only measures: after each epoch, and for `evaluate`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from roundel._data.destinations import Destination
+from roundel._fit.epochs import Passes
+from roundel._fit.fit import means
+from roundel._fit.plan import Plan
+from roundel._fit.reports.history import scalars_of
+from roundel._frameworks.torch import agreement, modules, per_rank, pickling, stateful_metrics
+from roundel._frameworks.torch.objective import Objective
+from roundel._frameworks.torch.precision import Precision
+
+
+@torch.no_grad()
+def validate(
+    model: nn.Module,
+    objective: Objective,
+    passes: Passes,
+    precision: Precision,
+    check: Callable[[float, int], None],
+) -> dict[str, Any]:
+    """Return one side of a history entry. `check` gets each loss, and its step from 1. Collective."""
+    sums, seen = objective.new_sums(), 0
+    with modules.evaluating(model), agreement.renorming_alike(agreement.renormed_tables(model)):
+        for step, (batch, rows, _) in enumerate(passes.epoch(), 1):
+            if rows:
+                arguments, labels, weights = objective.unpack(batch)
+                with precision.autocast():
+                    result = model(*arguments.args, **arguments.keywords)
+                    outputs, labels, loss = objective.judge(result, labels, weights)
+                if terms := objective.terms(model, arguments, labels):
+                    check(float(loss), step)
+                objective.record(outputs, labels, float(loss), rows, sums, "validation", terms)
+                seen += rows
+    return objective.summarize(means(sums, seen), "validation")
+
+
+@dataclasses.dataclass
+class TorchJudge:
+    shipment: pickling.Shipment  # of the model and its objective
+
+    def __call__(self, plan: Plan, passes: Passes) -> dict[str, Any]:
+        model, objective = self.shipment.open().values()
+        device = per_rank.choose_device(plan.use_gpu)
+        with per_rank.using(device), stateful_metrics.over_all_ranks():
+            if device.type != "cpu":
+                modules.move(model, device)
+                passes.deliver_with(Destination(device, "torch").deliver)
+            objective.construct(device, model, None, plan)
+            objective.count_terms(None)
+            return scalars_of(
+                validate(model, objective, passes, Precision(None, None, device), lambda *_: None)
+            )
