@@ -21,6 +21,7 @@ from roundel._job.engine import open_frame
 __all__ = ["FLAVOR_NAME", "load_model", "log_model", "save_model"]
 
 FLAVOR_NAME = "roundel"
+"""The name of the flavour in a saved model's `MLmodel`."""
 
 _FILE = "model.zip"
 _NEEDS = {"TorchModel": ["torch"], "LightningModel": ["torch", "lightning"], "KerasModel": ["keras"]}
