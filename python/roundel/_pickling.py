@@ -87,6 +87,8 @@ class Lent:
             target[start : start + _MOVED_AT_ONCE] = self.memory[start : start + _MOVED_AT_ONCE]
             if mapped is not None:
                 mapped.madvise(mmap.MADV_DONTNEED, start, _MOVED_AT_ONCE)
+        if mapped is not None:
+            del self.memory  # which is zeros now
 
 
 class Pickled:

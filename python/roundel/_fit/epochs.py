@@ -2,10 +2,8 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from roundel._comm.objects import allgather_object, broadcast_object
 from roundel._comm.state import rank, size
@@ -105,16 +103,6 @@ class Passes:
         first = next(self._open(0))
         return first if self._functions is None else next(self._functions.over([first]))
 
-    def samples(self, columns: Sequence[str]) -> dict[str, Any]:
-        """Return two values of each column as the first function gets it, which differ if that is easy."""
-        self._batches, batch = None, next(self._open(0))
-
-        def two(values: Any) -> Any:
-            other = next((i for i, value in enumerate(values) if not np.array_equal(value, values[0])), 0)
-            return [values[0], values[other]] if isinstance(values, list) else values[[0, other]]
-
-        return {name: two(batch[name]) for name in columns if len(batch[name])}
-
     def stand_in(self) -> dict[str, Any] | None:
         """Return a batch with rows if any rank has a step without. Collective."""
         fewest = allgather_object(min(self.rows_by_step))
@@ -154,7 +142,7 @@ class Passes:
                 self._batches = self._deliver(batches)
                 del batches
             batch, rows, total = next(self._batches), self.rows_by_step[self._step], self._totals[self._step]
-            if self._description is None and rows:
+            if self._description is None and rows and not (self._functions and self._functions.augments):
                 self._description = describe(batch, rows)
             self._step += 1
             if self._step == len(self._totals):

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import pyarrow as pa
 
 from roundel._data.held_out import HELD_OUT
-from roundel._data.schema import choose, unify
+from roundel._data.schema import choose
 from roundel._fit import attempts, transformation
 from roundel._fit.attempts import Receiver
 from roundel._fit.fit import Framework, Outcome, fit_on_worker
@@ -24,6 +24,7 @@ from roundel._fit.prediction.learnt import parameters_from
 from roundel._fit.prediction.model import Model
 from roundel._fit.preprocess import Preprocess
 from roundel._fit.reports import timing, tracking
+from roundel._fit.second_frame import open_second
 from roundel._fit.state import FitState
 from roundel._fit.stores import parquet
 from roundel._fit.stores.run_folder import CheckpointFile, as_store
@@ -132,7 +133,17 @@ class Estimator(Saveable, Generic[FrameworkT, ModelT]):
         if plan.file is None or self.run_id is None:  # else a checkpoint may have codes for plain strings
             plan.check_schema(schema)
         columns = columns_of(plan.tensors, schema)
-        held_out = self._open_held_out(source, columns)
+        held_out = None
+        if checks.is_frame(self.validation):
+            held_out = open_second(self.validation, source, plan, self.storage_options)
+        elif (
+            isinstance(self.validation, str)
+            and self.validation not in schema.names
+            and "/" in self.validation
+        ):
+            raise ValueError(
+                "validation names a column if it is a string: give a second frame's path in a list"
+            )
         splitting = [] if held_out else [plan.validation, plan.validation_group]
         columns = choose([*columns, *(name for name in splitting if isinstance(name, str))], schema)
         balance = True if plan.validation is None else None
@@ -161,7 +172,9 @@ class Estimator(Saveable, Generic[FrameworkT, ModelT]):
             )
 
         given = {name: getattr(self, name) for name in parameters_of(type(self))}
-        with tracking.tracked(given | {"run_id": run_id}) as log:
+        with tracking.tracked(
+            given | {"run_id": run_id} | ({"validation": "a frame"} if held_out else {})
+        ) as log:
 
             def on_epoch(entry: dict[str, Any]) -> object:
                 if log is not None:
@@ -175,24 +188,6 @@ class Estimator(Saveable, Generic[FrameworkT, ModelT]):
             print(timing.describe(times, outcomes[0].rows, time.monotonic() - began, lost, before))
         shared = {name: getattr(self, name) for name in _HANDED_ON} | parameters_from(plan, outcomes)
         return self._make_model(framework, outcomes[0].result, schema, run_id=run_id, **shared)
-
-    def _open_held_out(self, source: Source, columns: list[str]) -> Source | None:
-        if not checks.is_frame(self.validation):
-            return None
-        held_out = open_frame(self.validation, None, self.storage_options)
-        if held_out.engine is not source.engine:
-            kinds = f"{type(self.validation).__name__}, and the frame to fit a {type(source.df).__name__}"
-            raise ValueError(f"validation must be a frame of the same engine, but it is a {kinds}")
-        try:
-            if held_out.schema is None:
-                raise ValueError("it has zero rows")
-            sides = {"the training frame": source.schema, "this": held_out.schema}
-            unify((name, pa.schema(map(own.field, choose(columns, own)))) for name, own in sides.items())
-        except (ValueError, TypeError) as error:
-            raise ValueError(
-                f"validation must be a fraction, a column's name or a frame like the other: {error}"
-            ) from None
-        return held_out
 
     def fit_on_parquet(
         self, params: Mapping[str, Any] | None = None, dataset_idx: int | None = None

@@ -88,7 +88,8 @@ class Outcome:
     fitted_steps: list[Any] = dataclasses.field(default_factory=list)  # what each has learnt, on rank 0
     batch: Description = dataclasses.field(default_factory=dict)
     transformation: Seen | None = None
-    label_samples: dict[str, Any] = dataclasses.field(default_factory=dict)
+    raw: Description = dataclasses.field(default_factory=dict)  # the batch that the first function gets
+    label_samples: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     rows: int = 0  # that all ranks have trained on
     times: timing.Times = dataclasses.field(default_factory=dict)
     result: Any = None  # what rank 0's framework returned
@@ -131,6 +132,7 @@ class Fit:
         with self.stopwatch.span(timing.HAND_OFF):
             shards = loading.split(shard, plan)
         with self.stopwatch.span(timing.LOADING):
+            plan = dataclasses.replace(plan, preprocess=plan.preprocess.knowing(self.columns.metadata))
             plan, shards = loading.with_fitted_steps(plan, shards)
             self._load(shards, plan)
         self.outcome.steps = self.training.steps
@@ -336,9 +338,8 @@ def _fit(shard: Shard, plan: Plan, framework: Framework) -> Outcome:
         outcome.result = framework.run(fit)
         outcome.batch = fit.training.description()
         if plan.preprocess.rest:
-            outcome.label_samples = fit.training.samples(
-                [spec.column for spec in plan.tensors[len(plan.features) :]]
-            )
+            fit.training.loader.set_epoch(0)
+            outcome.raw, outcome.label_samples = loading.survey(fit.training.loader, plan.other_columns)
         seconds[timing.LOADING] += sum(side.seconds for side in (fit.training, fit.validation) if side)
     if plan.file is None:
         outcome.checkpoint = None

@@ -1,10 +1,12 @@
 """From a rank's shard to its passes over batches: the split, the fitted steps and the loaders. Collective."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from roundel._data.loader import Loader
@@ -12,10 +14,10 @@ from roundel._data.profile import Profile, merge_all
 from roundel._data.schema import find
 from roundel._data.shard import Shard, apply_to_shard, fit_on_shard, make_loader, profiles_of
 from roundel._data.split import split_shard
-from roundel._data.steps.step import Step, apply_steps, with_records
+from roundel._data.steps.step import Step, apply_steps, continued, with_records
 from roundel._fit.plan import Plan
-from roundel._fit.preprocess import Preprocess, table_for
-from roundel._fit.tensors import LENGTHS
+from roundel._fit.preprocess import Batch, Preprocess, ragged_label, table_for
+from roundel._fit.tensors import Description, describe, is_lengths
 
 Records = list[tuple[str, Any]]  # each fitted step's description, and what it has learnt
 
@@ -33,7 +35,7 @@ def split(shard: Shard, plan: Plan) -> list[Shard]:
 def with_fitted_steps(plan: Plan, shards: Sequence[Shard]) -> tuple[Plan, list[Shard]]:
     """Fit the steps on the first shard, and apply the leading ones to all.
 
-    Weights that go on from a checkpoint know its steps, so those are kept.
+    The weights know what a checkpoint's steps learnt, or a step that is given fitted, so that is kept.
     """
     known = [list(pair) for pair in plan.start.encodings.get("steps", ())]
 
@@ -41,7 +43,10 @@ def with_fitted_steps(plan: Plan, shards: Sequence[Shard]) -> tuple[Plan, list[S
         if pair := next((pair for pair in known if pair[0] == repr(step)), None):
             known.remove(pair)
             return with_records(step, pair[1])
-        return fit_on_shard(step, shard, read)
+        if step.fitted is not None:
+            return step
+        alike = (records for text, records in known if text.startswith(f"{type(step).__name__}("))
+        return continued(fit_on_shard(step, shard, read), {k: v for each in alike for k, v in each.items()})
 
     leading: list[Step] = []
     for step in plan.preprocess.leading:
@@ -53,19 +58,16 @@ def with_fitted_steps(plan: Plan, shards: Sequence[Shard]) -> tuple[Plan, list[S
     rest: list[Any] = []
 
     def through_functions(step: Step, _: Any) -> Iterator[pa.RecordBatch]:
-        functions = dataclasses.replace(plan, preprocess=Preprocess(leading, rest)).functions()
-        assert functions is not None
+        so_far, others = dataclasses.replace(plan.preprocess, rest=rest), plan.other_columns
         batches = loader_of(shards[0], plan, plan.batch_size, ragged_columns(shards, plan))
-        return (
-            table_for(step, functions.preprocessed(raw), step.columns)
-            for raw in batches
-            if len(next(iter(raw.values())))
-        )
+        made = (so_far.run(raw, others) for raw in batches if len(next(iter(raw.values()))))
+        return (table_for(step, batch, step.columns) for batch in made)
 
     for each in plan.preprocess.rest:
         is_step = isinstance(each, Step)
         rest.append(fitted(each, shards[0], functools.partial(through_functions, each)) if is_step else each)  # type: ignore[arg-type]
-    return dataclasses.replace(plan, preprocess=Preprocess(leading, rest)), shards
+    preprocess = dataclasses.replace(plan.preprocess, leading=leading, rest=rest)
+    return dataclasses.replace(plan, preprocess=preprocess), shards
 
 
 def records_of(preprocess: Preprocess) -> Records:
@@ -92,19 +94,40 @@ def ragged_columns(shards: Sequence[Shard], plan: Plan) -> list[str]:
 
 def loader_of(shard: Shard, plan: Plan, batch_size: int, ragged: Sequence[str], **options: Any) -> Loader:
     """Return batches for the plan's functions if it has any, and otherwise for the model."""
-    labels = {spec.column for spec in plan.labels}
-    pads = {column: plan.label_pad or 0 if column in labels else 0 for column in ragged}
     if (functions := plan.functions()) is not None:
-        return make_loader(
-            shard, batch_size, **functions.loader_keywords(), format="numpy", pad=pads, **options
-        )
-    specs = [
-        spec for spec in plan.batch_specs() if spec.column in pads and not (spec.shape or spec.side_by_side)
-    ]
-    for spec in (spec for spec in specs if spec in plan.labels and plan.label_pad is None):
-        raise ValueError(
-            f"the label {spec.column!r} has rows of different lengths, whose padding the loss would count: "
-            f"pad it in a function of preprocess, which gets {spec.column + LENGTHS!r}"
-        )
-    keywords = plan.loader_keywords() | {"pad": {spec.key: pads[spec.column] for spec in specs}} | options
-    return make_loader(shard, batch_size, **keywords)
+        return make_loader(shard, batch_size, **functions.loader_keywords(ragged), format="numpy", **options)
+    pad = {}
+    for spec in plan.batch_specs():
+        if spec.column in ragged and not (spec.shape or spec.side_by_side):
+            if spec in plan.labels and plan.label_pad is None:
+                raise ragged_label(spec.column)
+            pad[spec.key] = plan.label_pad if spec in plan.labels else 0
+    return make_loader(shard, batch_size, **plan.loader_keywords() | {"pad": pad} | options)
+
+
+def survey(loader: Loader, others: Sequence[str]) -> tuple[Description, list[Batch]]:
+    """Return the types that the first function gets, and two rows of labels that differ if any do."""
+    types: Description = {}
+    rows: list[Batch] = []
+    for batch in (each for each in loader if len(next(iter(each.values())))):
+        types = types or describe(batch, len(next(iter(batch.values()))))
+        own = {key: values for key, values in batch.items() if key in others or is_lengths(key, others)}
+        rows = rows or [{key: copy.copy(values[:1]) for key, values in own.items()} for _ in range(2)]
+        for name in others:
+            if (
+                np.array_equal(rows[0][name], rows[1][name])
+                and (i := _first_unlike(own[name], rows[0][name])) is not None
+            ):
+                rows[1] |= {
+                    k: copy.copy(v[i : i + 1]) for k, v in own.items() if k == name or is_lengths(k, [name])
+                }
+        if not any(np.array_equal(rows[0][name], rows[1][name]) for name in others):
+            break
+    return types, rows
+
+
+def _first_unlike(values: Any, one: Any) -> int | None:
+    if isinstance(values, list):
+        return next((i for i, value in enumerate(values) if value != one[0]), None)
+    differs = values.shape[1:] != one.shape[1:] or (values != one).reshape(len(values), -1).any(axis=1)
+    return int(np.argmax(differs)) if np.any(differs) else None

@@ -69,6 +69,11 @@ class Plan:
         return [column for spec in self.tensors for column in spec.columns]
 
     @property
+    def other_columns(self) -> list[str]:
+        """Those of the labels and the weight."""
+        return [spec.column for spec in self.tensors[len(self.features) :]]
+
+    @property
     def repeatable(self) -> bool:
         """Whether each rank must get the same rows as in another run: for the seed's sake, or to resume."""
         return self.seed_was_given or self.stops_within_passes
@@ -90,6 +95,7 @@ class Plan:
         return {
             "feature_cols": [list(spec.side_by_side) or spec.column for spec in self.features],
             "the fitted steps": [repr(step) for step in self.preprocess.steps if isinstance(step, Step)],
+            "the keywords of feature_cols": [spec.keyword for spec in self.features],
             "label_cols": [spec.column for spec in self.labels],
             "sample_weight_col": self.sample_weight and self.sample_weight.column,
             "batch_size": self.batch_size,
@@ -153,7 +159,10 @@ class Plan:
             return None
         specs, count = self.batch_specs(), len(self.features)
         augment = self.augment if augments else None
-        return Functions(self.preprocess, specs[:count], specs[count:], self.format, augment, self.start.seed)
+        features, others, seed = specs[:count], specs[count:], self.start.seed
+        return Functions(
+            self.preprocess, features, others, self.format, augment, seed, label_pad=self.label_pad
+        )
 
     def loader_keywords(self) -> dict[str, Any]:
         """Return what makes a loader produce the batches."""

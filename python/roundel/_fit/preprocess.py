@@ -18,7 +18,7 @@ from roundel._data.steps.step import Step, apply_steps
 from roundel._data.steps.vocabulary import Vocabulary
 from roundel._data.transforms import Transforms
 from roundel._fit.ahead import ahead
-from roundel._fit.tensors import CAST_HINT, LENGTHS, TEXT, TensorSpec
+from roundel._fit.tensors import BYTES, CAST_HINT, LENGTHS, TEXT, Description, TensorSpec, is_lengths
 
 Batch = dict[str, Any]
 
@@ -29,9 +29,14 @@ class Preprocess:
 
     leading: Sequence[Step] = ()  # those before any function, which work on whole columns
     rest: Sequence[Step | Callable[[Batch], Any]] = ()
+    # What the fit has found, for the first function:
+    types: Description = dataclasses.field(default_factory=dict)  # of its columns
+    classes: Mapping[str, Sequence[Any]] = dataclasses.field(
+        default_factory=dict
+    )  # of labels that are categories
 
     @classmethod
-    def of(cls, given: Any) -> "Preprocess":
+    def of(cls, given: Any, metadata: Mapping[str, Any] | None = None) -> "Preprocess":
         steps = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
         for step in steps:
             if not isinstance(step, Step) and (not callable(step) or isinstance(step, type)):
@@ -39,7 +44,11 @@ class Preprocess:
                     f"preprocess takes functions, or steps such as Standardize('column'), not {step!r}"
                 )
         leading = list(itertools.takewhile(lambda step: isinstance(step, Step), steps))
-        return cls(leading, steps[len(leading) :])
+        return cls(leading, steps[len(leading) :]).knowing(metadata or {})
+
+    def knowing(self, metadata: Mapping[str, Any]) -> "Preprocess":
+        classes = metadata.get("labels", {}).get("categories", {})
+        return dataclasses.replace(self, types=metadata.get("raw", {}), classes=classes)
 
     @property
     def steps(self) -> list[Any]:
@@ -56,16 +65,20 @@ class Preprocess:
 
     def run(self, batch: Batch, labels: Collection[str]) -> Batch:
         """Apply the rest. `labels` that a function does not return pass through, and may be absent."""
+        codes = {name: batch[name] for name in self.classes if getattr(batch.get(name), "ndim", 0) == 1}
+        values = {name: np.array(self.classes[name], object)[own].tolist() for name, own in codes.items()}
+        batch = batch | values
         for step in self.rest:
             if isinstance(step, Step):
                 names = [name for name in step.columns if name in batch or name not in labels]
                 rows = apply_steps([step], table_for(step, batch, names), names) if names else None
-                made = {} if rows is None else convert(rows, Request(names, strings=True))
-                batch = batch | {name: _narrowed(made[name]) for name in names}
+                pad = {name: 0 for name in names if isinstance(batch[name], list)}
+                made = {} if rows is None else convert(rows, Request(names, pad=pad, strings=True))
+                batch = batch | {name: _narrowed(value) for name, value in made.items()}
             else:
                 result = _mapping("a function of preprocess", step(dict(batch)))
                 batch = {name: batch[name] for name in labels if name in batch} | result
-        return batch
+        return batch | {name: own for name, own in codes.items() if batch.get(name) is values[name]}
 
 
 def table_for(step: Step, batch: Batch, names: Sequence[str]) -> pa.RecordBatch:
@@ -107,26 +120,42 @@ class Functions:
         augment: Callable[..., Any] | None = None,
         seed: int = 0,
         unused: Sequence[str] = (),
+        label_pad: int | None = None,
     ) -> None:
         """`others` are the labels and the weight. Prediction has none, and names them as `unused`."""
         self._not_inputs = {*unused, *(spec.column for spec in others)}
         self._preprocess, self._features, self._others = preprocess, features, others
         self._format, self._augment, self._seed = format, augment, seed
+        self._label_pad = label_pad
         self._takes_rng = augment is not None and "rng" in inspect.signature(augment).parameters
         self._columns = [name for spec in features for name in spec.columns]
+
+    @property
+    def augments(self) -> bool:
+        return self._augment is not None
 
     @property
     def can_run_ahead(self) -> bool:
         """Without `rng`, `augment` draws from the global generators, which a checkpoint holds."""
         return self._augment is None or self._takes_rng
 
-    def loader_keywords(self) -> dict[str, Any]:
+    def loader_keywords(self, ragged: Collection[str]) -> dict[str, Any]:
         """Return what makes a loader, or a `Request`, give what the first function takes."""
         columns = list(dict.fromkeys([*self._columns, *(spec.column for spec in self._others)]))
         typed = {name for spec in (*self._features, *self._others) if spec.is_typed for name in spec.columns}
         last = self._preprocess.columns
         scaled = [name for name in columns if isinstance(last.get(name), Standardize) and name not in typed]
-        return {"columns": columns, "dtypes": dict.fromkeys(scaled, "float32"), "strings": True}
+        types = self._preprocess.types  # so that a column of whole numbers, say, still gives floats
+        known = {
+            name: types[name] for name in columns if name in types and types[name][1] not in (TEXT, BYTES)
+        }
+        return {
+            "columns": columns,
+            "dtypes": dict.fromkeys(scaled, "float32") | {name: dtype for name, (_, dtype) in known.items()},
+            "shapes": {name: shape for name, (shape, _) in known.items() if name not in ragged},
+            "pad": {name: 0 for name in columns if name in ragged},
+            "strings": True,
+        }
 
     def over(self, batches: Iterable[Batch], first_step: int | None = None) -> Generator[Batch, None, None]:
         """Those without rows become empty. Training batches, which have a `first_step`, are augmented."""
@@ -151,11 +180,8 @@ class Functions:
         if not self._preprocess.rest:
             return dict(raw)
         batch = self._preprocess.run(raw, sorted(self._not_inputs))
-        untouched = {spec.column for spec in self._features if not spec.is_typed}
-        return {
-            name: _narrowed(value) if name in untouched and value is raw[name] else _as_array(value)
-            for name, value in batch.items()
-        }
+        untouched = {id(raw[name]) for spec in self._features if not spec.is_typed for name in spec.columns}
+        return {name: _narrowed(v) if id(v) in untouched else _as_array(v) for name, v in batch.items()}
 
     def _augmented(self, batch: Batch, **rng: Any) -> Batch:
         assert self._augment is not None
@@ -176,7 +202,7 @@ class Functions:
         """Return the model's inputs, and then the others under their keys."""
         if self._preprocess.rest:
             dropped = self._not_inputs - set(self._columns)
-            dropped |= {name + LENGTHS for name in dropped}
+            dropped |= {key for key in batch if is_lengths(key, dropped)}
             result = {name: value for name, value in batch.items() if name not in dropped}
             specs = [
                 dataclasses.replace(spec, key=spec.name, dtype=spec.dtype if spec.is_typed else "")
@@ -196,6 +222,8 @@ class Functions:
                 raise ValueError(
                     f"a function returned {len(value)} values of {spec.column!r} for {rows} rows"
                 )
+            if value is raw[spec.column] and spec.column + LENGTHS in raw and spec.key != spec.column:
+                result[spec.key] = self._padded(spec.column, raw)
             is_own = value is not raw[spec.column] and "int" in str(getattr(value, "dtype", ""))
             specs.append(dataclasses.replace(spec, dtype="") if is_own and not spec.is_typed else spec)
         if self._format == "numpy":
@@ -206,6 +234,21 @@ class Functions:
             cast_hint=CAST_HINT,
         )
         return dict(Transforms(None, None, request, self._format).finish(result))
+
+    def _padded(self, label: str, raw: Batch) -> Any:
+        if self._label_pad is None:
+            raise ragged_label(label)
+        values, lengths = raw[label], raw[label + LENGTHS]
+        padded = values.astype(np.result_type(values, np.int8))
+        padded[np.arange(values.shape[1]) >= lengths[:, None]] = self._label_pad
+        return padded
+
+
+def ragged_label(label: str) -> ValueError:
+    return ValueError(
+        f"the label {label!r} has rows of different lengths, whose padding the loss would count: "
+        f"pad it in a function of preprocess, which gets {label + LENGTHS!r}"
+    )
 
 
 def _side_by_side(batch: Batch, spec: TensorSpec) -> Any:

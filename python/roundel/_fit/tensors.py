@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from roundel._fit.parameters import checks
 
 LENGTHS = "_lengths"  # after a ragged tensor's key
 LABELS = "labels"  # the keyword of a model that computes its own loss
-TEXT = "string"  # the dtype of a feature that stays text
+TEXT, BYTES = "string", "bytes"  # the dtypes of what stays a list
 
 Description = Mapping[str, tuple[Sequence[int], str]]  # by key, a shape and a dtype
 
@@ -113,12 +114,18 @@ def columns_of(specs: Sequence[TensorSpec], schema: pa.Schema) -> list[str]:
     return choose([column for spec in specs for column in spec.columns], schema)
 
 
+def is_lengths(key: str, batch: Container[str]) -> bool:
+    """Return whether it holds the lengths of another entry, at any depth."""
+    found = re.fullmatch(rf"(.+){LENGTHS}(_[0-9]+)?", key, re.DOTALL)
+    return found is not None and found[1] in batch
+
+
 def describe(batch: Mapping[str, Any], rows: int) -> Description:
     """Return the shapes and the dtypes of a batch, with -1 for its rows."""
 
     def of(value: Any) -> tuple[list[int], str]:
         if not hasattr(value, "dtype"):
-            return [-1], TEXT
+            return [-1], BYTES if isinstance(next(iter(value), None), bytes) else TEXT
         shape = list(value.shape)
         return [-1, *shape[1:]] if shape[:1] == [rows] else shape, str(value.dtype).removeprefix("torch.")
 
@@ -134,8 +141,8 @@ def blank_batch(description: Description, rows: int = 2) -> dict[str, Any]:
         whole = description.get(key.removesuffix(LENGTHS), ((),))[0] if key.endswith(LENGTHS) else ()
         value = whole[1] if len(whole) > 1 else int(key == "attention_mask")
         sizes = [rows if size < 0 else size for size in shape]
-        if dtype == TEXT:
-            return np.full(sizes, "", object)
+        if dtype in (TEXT, BYTES):
+            return np.full(sizes, "" if dtype == TEXT else b"", object)
         return np.full(sizes, value, "float32" if dtype == "bfloat16" else dtype)
 
     return {key: of(key, *each) for key, each in description.items()}

@@ -152,3 +152,13 @@ def test_what_a_step_cannot_take_is_named(step, values, message):
 def test_bad_arguments(make):
     with pytest.raises(ValueError, match=r"takes the names|must be"):
         make()
+
+
+def test_imputed_ids_stay_exact_in_any_form():
+    big = 2**60 + 1
+    step = fitted(Impute("x", value=np.int64(0)), pa.table({"x": [[big, None]]}))
+    assert applied(step, pa.table({"x": [[None, big]]})) == [[0, big]]
+    ragged = pa.table({"x": [[big], None, [1, None]]})
+    assert applied(fitted(Impute("x", value=0), ragged), ragged) == [[big], [], [1, 0]]
+    (filled,) = applied(fitted(Impute("x", value=7), {"x": [1]}), pd.DataFrame({"x": [None]}))
+    assert (filled, type(filled)) == (7, int)

@@ -83,6 +83,17 @@ def test_a_language_models_loss_is_weighted_by_the_tokens_that_count(from_functi
         np.testing.assert_allclose(logits, net(torch.tensor([own])).logits.detach().flatten(), atol=1e-5)
 
 
+def test_one_ragged_column_is_input_and_label_and_accumulated_batches_count_by_their_tokens():
+    net, given = (
+        language_model(),
+        {"feature_cols": {"input_ids": "y"}, "input_dtypes": ["int64"], "loss": "model"},
+    )
+    estimator = roundel.TorchEstimator(**in_order(net, **given, batch_size=2, backward_passes_per_step=2))
+    fitted = estimator.fit(pd.DataFrame({"y": TOKENS}))
+    train_plainly(net, 16, lambda ids: net(**padded([TOKENS[i] for i in ids])).loss)
+    assert_same_weights(fitted.getModel(), net)
+
+
 def test_trainer_on_roundel_equals_trainer_on_gloo(tmp_path):
     def train(shard, backend):
         torch.distributed.init_process_group(backend)

@@ -49,6 +49,24 @@ def test_a_logged_model_serves_raw_rows_where_there_is_no_spark(client, tmp_path
     assert float(said) == net.weight[2].item()
 
 
+def test_a_request_spells_times_and_bytes_as_text(client):
+    def inputs(batch):
+        return {"input": np.float32([batch["at"], [len(each) for each in batch["png"]]]).T}
+
+    rows = pd.DataFrame({"at": pd.to_datetime(["2026-01-01", "2026-01-03"]), "png": [b"a", b"abc"], "y": 0.0})
+    steps = {
+        "feature_cols": ["at", "png"],
+        "input_shapes": None,
+        "preprocess": [roundel.Standardize("at"), inputs],
+    }
+    net = torch.nn.Linear(2, 1)
+    roundel.mlflow.save_model(
+        roundel.TorchEstimator(**settings(net, **steps, learning_rate=0)).fit(rows), "saved"
+    )
+    served = mlflow.pyfunc.load_model("saved").predict([{"at": "2026-01-03T00:00:00", "png": "YWJj"}])
+    assert served["y__output"].tolist() == pytest.approx(net(torch.tensor([1.0, 3])).tolist())
+
+
 def test_fits_in_an_active_run_log_their_parameters_and_history_but_no_credential(client):
     estimator = roundel.TorchEstimator(
         **settings(epochs=2, validation=0.5, storage_options={"secret": "hidden"})

@@ -275,3 +275,80 @@ def test_augment_must_keep_the_keys():
         roundel.WorkerError, match=r"augment must return the keys that it is given, \['x', 'y'\]"
     ):
         roundel.TorchEstimator(**settings(augment=lambda batch: {"x": batch["x"]})).fit(make_rows(4))
+
+
+class Shown(nn.Module):
+    """Returns its input, so that `transform` shows what a model gets."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        return x.double() * self.weight
+
+
+def showing(df, **changes):
+    given = settings(Shown(), input_shapes=None, num_proc=1, learning_rate=0, loss=lambda out, _: out.sum())
+    return roundel.TorchEstimator(**given | changes).fit(df if "y" in df else df.assign(y=0.0))
+
+
+def shown(fitted, **columns):
+    return [np.ravel(row).tolist() for row in fitted.transform(pd.DataFrame(columns))["y__output"]]
+
+
+def test_a_step_after_a_function_is_fitted_on_what_it_is_applied_to():
+    times = [1.7e9, 1.7e9 + 10]
+    fitted = showing(pd.DataFrame({"x": times}), preprocess=[copy.copy, Standardize("x")])
+    assert shown(fitted, x=times) == [[-1], [1]]
+
+
+def test_functions_get_the_types_and_the_shapes_of_the_fit():
+    fitted = showing(pd.DataFrame({"x": [[0.5, 1.0]]}), preprocess=lambda b: {"x": b["x"] * b["x"]})
+    assert shown(fitted, x=[np.array([100, 3], np.int8)]) == [[10000, 9]]
+    with pytest.raises(ValueError, match="'x' has rows of different lengths"):
+        shown(fitted, x=[[1.0, 2.0], [1.0]])
+
+
+@pytest.mark.parametrize("is_mapped", [True, False])
+def test_a_label_of_categories_is_text_for_a_function_and_codes_if_it_passes_through(is_mapped):
+    def function(batch):
+        assert sorted(batch["y"]) == ["no", "yes", "yes"]
+        return {"x": batch["x"]} | ({"y": [value == "yes" for value in batch["y"]]} if is_mapped else {})
+
+    df = pd.DataFrame({"x": 0.0, "y": pd.Categorical(["yes", "no", "yes"], ["yes", "no"])})
+    fitted = showing(df, preprocess=function, loss=lambda out, label: out.sum() + label.mean())
+    assert fitted.getHistory()[0]["train"]["loss"] == pytest.approx(2 / 3 if is_mapped else 1 / 3)
+
+
+def test_inputs_that_follow_a_rare_label_are_noticed():
+    df = pd.DataFrame({"x": 1.0, "y": [0.0] * 99 + [1.0]})
+    fitted = showing(df, preprocess=lambda b: {"x": b["x"] + b["y"]}, num_proc=2, shuffle=False)
+    with pytest.raises(ValueError, match="from 'y' too"):
+        shown(fitted, x=[1.0])
+
+
+def test_a_crop_in_augment_does_not_decide_what_transform_takes():
+    fitted = showing(pd.DataFrame({"x": [[1.0, 2, 3]]}), augment=lambda b, rng: b | {"x": b["x"][:, :2]})
+    assert fitted.getInputShapes() == [[-1, 3]]
+
+
+def test_weights_that_go_on_keep_their_codes(tmp_path):
+    given = {"store": tmp_path, "run_id": "run"}
+    first = showing(pd.DataFrame({"x": list("bba")}), preprocess=Vocabulary("x", size=3), **given)
+    later = pd.DataFrame({"x": list("cccaab")})
+    grown = showing(later, preprocess=Vocabulary("x", size=4), warm_start=True, **given)
+    assert shown(grown, x=list("bac")) == [[1], [2], [3]]
+    assert shown(showing(later, preprocess=first.getPreprocess()), x=list("bac")) == [[1], [2], [0]]
+
+
+@pytest.mark.parametrize(
+    ("own", "other"),
+    [
+        (pd.Categorical(["lo", "hi"], ["lo", "hi"]), pd.Categorical(["lo", "hi"])),
+        (pd.to_datetime([0, 1], unit="s").as_unit("s"), pd.to_datetime([0, 1], unit="s").as_unit("ms")),
+    ],
+)
+def test_a_second_frame_cannot_change_the_training_rows_numbers(own, other):
+    with pytest.raises(ValueError, match="a frame like the other: column 'x'"):
+        showing(pd.DataFrame({"x": own}), validation=pd.DataFrame({"x": other, "y": 0.0}))

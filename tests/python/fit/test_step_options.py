@@ -11,6 +11,8 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import roundel
+import roundel.torch
+from support import forked_workers
 from support.estimators import assert_same_weights, make_rows, settings
 from support.plain_loop import RATE, in_order, train_plainly
 
@@ -94,12 +96,25 @@ def test_autocast_and_a_loss_scale_that_the_ranks_share(precision, tmp_path):
         functools.partial(nn.functional.cross_entropy, ignore_index=0),
     ],
 )
-def test_a_mean_over_weighted_or_ignored_classes_is_over_the_global_batch(loss):
-    net, y = network(3), torch.tensor([0, 0, 0, 0, 1, 2, 0, 1, 1, 1, 2, 1, 0, 2, 2, 2])
-    fitted = fit(net, rows := ROWS.assign(y=y.double()), loss=loss)
-    train_plainly(net, 16, lambda ids: loss(net(X[ids]), y[ids]))
+@pytest.mark.parametrize("estimator", ["TorchEstimator", "LightningEstimator"])
+def test_a_mean_over_weighted_or_ignored_classes_is_over_the_global_batch(loss, estimator, monkeypatch):
+    class TwoHeads(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).split(3, 1)
+
+    def total(ids):
+        classes, number = net(X[ids])
+        return (loss(classes, y[ids]) + nn.functional.mse_loss(number[:, 0], Y[ids])) / 2
+
+    forked_workers.use(monkeypatch, forked_workers.LIGHTNING)
+    net, y = TwoHeads(*network(4)), torch.tensor([0, 0, 0, 0, 1, 2, 0, 1, 1, 1, 2, 1, 0, 2, 2, 2])
+    given = in_order(net, feature_cols=["x"], label_cols=["kind", "y"], loss=[loss, nn.functional.mse_loss])
+    fitted = getattr(roundel, estimator)(**given).fit(rows := ROWS.assign(kind=y.double()))
+    train_plainly(net, 16, total)
     assert_same_weights(fitted.getModel(), net)
-    assert fitted.setBatchSize(3).evaluate(rows, 2)["loss"] == pytest.approx(loss(net(X), y).item(), rel=1e-5)
+    assert fitted.setBatchSize(3).evaluate(rows, 2)["loss"] == pytest.approx(
+        total(range(16)).item(), rel=1e-5
+    )
 
 
 def test_cross_entropy_still_takes_chances_and_names_a_fraction():
@@ -196,3 +211,30 @@ def test_a_stage_and_a_plain_model_open_each_others_files(spark, tmp_path):
     stage = TorchModel.load(str(tmp_path / "plain.zip"))
     assert isinstance(stage, TorchModel)
     assert_same_weights(stage.getModel(), net)
+
+
+MASKS = {}
+
+
+class Caching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x @ MASKS.setdefault(x.shape[1], torch.ones(3, 3).tril()))
+
+
+def test_the_trial_leaves_nothing_behind_on_the_driver(monkeypatch):
+    monkeypatch.setattr("roundel._fit.estimator.run_job", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fit(Caching(3, 1))
+    assert MASKS == {}
+
+
+def test_all_ranks_start_from_rank_0s_weights_however_theirs_differ():
+    def build():
+        net = nn.Linear(3, 1)
+        net.weight.data = torch.tensor([[1.0, 2, 3]]).roll(roundel.torch.rank())
+        return net
+
+    net = nn.Linear(3, 1)
+    fitted = fit(build, learning_rate=0, epochs=1)
+    net.load_state_dict(fitted.getModel().state_dict())
+    assert fitted.getHistory()[0]["train"]["loss"] == pytest.approx(error(net, range(16)).item())

@@ -2,7 +2,8 @@
 
 import datetime
 import math
-from numbers import Real
+from collections.abc import Callable
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from roundel._core import data as core
 from roundel._data.convert import one_batch
 from roundel._data.encoding import NANOSECONDS, NUMBERS, TEXT, check_kind, kind_of, unit_of
 from roundel._data.layout import Field, Output
-from roundel._data.leaves import Kind, Leaf, innermost, leaves_of, rewritten
+from roundel._data.leaves import Kind, Leaf, innermost, is_list, leaves_of, with_values
 from roundel._data.peers import Peers, Steps
 from roundel._data.profile import Profile
 from roundel._data.steps.step import Learner, Record, Step, plain
@@ -110,6 +111,13 @@ class _Moments(Learner):
         }
 
 
+def _on_values(array: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """A null list becomes an empty one."""
+    if not is_list(array.type):
+        return change(array)
+    return with_values(array, _on_values(array.flatten(), change), keeps_nulls=False)
+
+
 def _changed(name: str, record: Record, column: pa.Array, leaf: Leaf, change: Any) -> pa.Array:
     """`change` works on floats in place. What is NaN afterwards is null."""
 
@@ -122,7 +130,7 @@ def _changed(name: str, record: Record, column: pa.Array, leaf: Leaf, change: An
     if not (shape := tuple(record.get("shape", ()))):
         if leaf.kind is Kind.VECTOR:
             raise ValueError(f"column {name!r} has vectors, which it did not in training")
-        return rewritten(plain(column, leaf), {(): lambda values: changed(_floats(values, leaf))})
+        return _on_values(plain(column, leaf), lambda values: changed(_floats(values, leaf)))
     result = changed(_rows(name, column, leaf, shape))
     for size in reversed(shape if leaf.tensor is None else (*shape[:-1], *leaf.tensor)):
         result = pa.FixedSizeListArray.from_arrays(result, size)
@@ -165,7 +173,8 @@ class _Shapes(_Moments):
 class Impute(Step):
     """Fills nulls and NaN with each column's mean over the training rows, or with `value`.
 
-    Text needs a `value`, and integers stay integers with a whole one. Times become seconds since 1970.
+    Text needs a `value`, and integers stay integers with a whole one. Times become seconds since 1970,
+    categories their values, and a null among ragged lists is empty.
     """
 
     __module__ = "roundel"
@@ -175,7 +184,7 @@ class Impute(Step):
         is_number = isinstance(value, Real) and math.isfinite(value)
         if not is_number and not isinstance(value, (type(None), str, bytes, *_TIMES)):
             raise ValueError(f"Impute's value must be a finite number, text or a time, not {value!r}")
-        self.value = value
+        self.value = value.item() if isinstance(value, np.generic) else value
 
     def _options(self) -> dict[str, Any]:
         return {"value": self.value}
@@ -194,23 +203,25 @@ class Impute(Step):
             fills = np.array(record["mean"])
             return _changed(name, record, column, leaf, lambda values: core.fill_missing(values, fills))
         given = pa.array([value])
-        stays = isinstance(value, str | bytes) or (
-            record["kind"] == NUMBERS and isinstance(value, int) and leaf.dtype.startswith(("int", "uint"))
-        )
-        if stays and not record["shape"]:
-            return rewritten(plain(column, leaf), {(): lambda values: _filled(name, values, given)})
+        is_whole = isinstance(value, Integral) and record["is_integer"] and record["kind"] in (NUMBERS, None)
+        if isinstance(value, str | bytes) or (is_whole and not (record["shape"] and column.null_count)):
+            return _on_values(plain(column, leaf), lambda values: _filled(name, values, given))
         (own,) = leaves_of(field := pa.field(name, given.type))
         if isinstance(value, _TIMES) and record["kind"]:
             check_kind(name, record["kind"], kind_of(own, field))
         fills = _floats(given, own)
-        return _changed(name, record, column, leaf, lambda values: core.fill_missing(values, fills))
+        result = _changed(name, record, column, leaf, lambda values: core.fill_missing(values, fills))
+        return _on_values(result, lambda values: _filled(name, values, given)) if is_whole else result
 
 
 def _filled(name: str, values: pa.Array, given: pa.Array) -> pa.Array:
+    type = pa.int64() if pa.types.is_integer(given.type) else given.type
     if values.null_count == len(values):
-        return pa.repeat(given[0], len(values))
+        return pa.repeat(given.cast(type)[0], len(values))
     try:
-        wide = values.cast(pa.int64()) if pa.types.is_signed_integer(values.type) else values
-        return wide.fill_null(given.cast(wide.type)[0])
-    except pa.ArrowException:
-        raise ValueError(f"column {name!r} is {values.type}, which cannot hold {given[0]}") from None
+        type = values.type if type != pa.int64() or values.type == pa.uint64() else type
+        return values.cast(type).fill_null(given.cast(type)[0])
+    except pa.ArrowException as error:
+        raise ValueError(
+            f"column {name!r} cannot be filled with {given[0]} as it was in training: {error}"
+        ) from None

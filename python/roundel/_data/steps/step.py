@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from roundel._data.admit import batch_of
+from roundel._data.casts import is_integer
 from roundel._data.encoding import check_kind, kind_of
 from roundel._data.identity import values_of
 from roundel._data.leaves import Leaf
@@ -43,6 +44,9 @@ class Step(abc.ABC):
 
     def _options(self) -> dict[str, Any]:
         return {}
+
+    def _continued(self, old: Record, new: Record) -> Record:
+        return new | old
 
     @abc.abstractmethod
     def _check(self, leaf: Leaf, kind: str) -> str | None:
@@ -82,6 +86,14 @@ def with_records(step: Step, records: dict[str, Record]) -> Step:
     return result
 
 
+def continued(step: Step, earlier: dict[str, Record]) -> Step:
+    """A fitted step that keeps what another of its class had learnt of the same columns."""
+    records = (step.fitted or {}).items()
+    return with_records(
+        step, {k: step._continued(earlier[k], new) if k in earlier else new for k, new in records}
+    )
+
+
 def fit_step(step: Step, batches: Iterable[pa.RecordBatch], peers: Peers, limit: int) -> Steps[Step]:
     """A fitted copy of `step`, from one pass over this rank's rows and within `limit` bytes."""
     learners = {name: step._learner(name, limit // len(step.columns)) for name in step.columns}
@@ -91,13 +103,19 @@ def fit_step(step: Step, batches: Iterable[pa.RecordBatch], peers: Peers, limit:
             leaf, kind = leaf_for(step, name, batch.schema)
             if not _is_blank(column := batch.column(leaf.path[0]), leaf):
                 check_kind(
-                    name, known.setdefault(name, {"kind": kind, "depth": len(leaf.dims)})["kind"], kind
+                    name,
+                    known.setdefault(
+                        name, {"kind": kind, "depth": len(leaf.dims), "is_integer": is_integer(leaf.dtype)}
+                    )["kind"],
+                    kind,
                 )
                 learner.add(column, leaf, kind)
     known = {name: record for theirs in (yield known) for name, record in theirs.items()}
     records = {}
     for name, learner in learners.items():
-        records[name] = known.get(name, {"kind": None, "depth": 0}) | (yield from learner.finish(peers))
+        records[name] = known.get(name, {"kind": None, "depth": 0, "is_integer": True}) | (
+            yield from learner.finish(peers)
+        )
     return with_records(step, records)
 
 

@@ -128,6 +128,9 @@ class Vocabulary(Step):
             else "text or integers"
         )
 
+    def _continued(self, old: Record, new: Record) -> Record:
+        return old | {"values": list(dict.fromkeys(old["values"] + new["values"]))[: self.size - 1]}
+
     def _learner(self, name: str, limit: int) -> Learner:
         return _Counts(name, self.size - 1, limit)
 

@@ -89,11 +89,12 @@ def _read(
     storage = DeltaStorageHandler(url, options, {file.path: file.size for file in files})
     for file in files:
         with storage.open_input_file(file.path) as stream:
-            present = names_in_file(stream)
-            names = [name for name in map(stored.get, schema.names) if name in present] or present[:1]
+            present = {name.lower(): name for name in names_in_file(stream)}  # Delta ignores case.
+            own = {name: present.get(str(stored[name]).lower()) for name in schema.names}
+            names = [name for name in own.values() if name] or [*present.values()][:1]
             row = 0
             for batch in read_rows(stream, names, range(sys.maxsize), batch_bytes, is_local=False):
-                columns = [_column(field, stored[field.name], batch, file) for field in schema]
+                columns = [_column(field, own[field.name], batch, file) for field in schema]
                 result = pa.RecordBatch.from_arrays(columns, schema=schema)
                 if file.kept is not None:
                     kept = file.kept[row : row + len(batch)]

@@ -51,11 +51,7 @@ class LocalEngine(Engine):
         if sources.is_a(df, "polars", "LazyFrame"):
             return _extended_polars(df.collect(), predict).lazy()
         if sources.is_a(df, "datasets", "Dataset"):
-            package = sys.modules["datasets"]
-            added = pa.Table.from_arrays(predict(sources.to_table(df, predict.columns)), schema=fields)
-            return package.concatenate_datasets(
-                [df, package.Dataset(added, fingerprint=uuid.uuid4().hex)], axis=1
-            )
+            return _extended_dataset(df, predict)
         data = df if isinstance(df, pa.Table | pa.RecordBatch) else sources.to_table(source.rows)
         return extended(data, fields, predict(data))
 
@@ -67,6 +63,18 @@ class LocalEngine(Engine):
         if not isinstance(source.rows, pa.RecordBatchReader | Iterator):
             return source
         return dataclasses.replace(source, rows=sources.split(source.rows, 1, columns)[0])
+
+
+def _extended_dataset(df: Any, predict: Predict) -> Any:
+    package = sys.modules["datasets"]
+    added = pa.Table.from_arrays(predict(sources.to_table(df, predict.columns)), schema=predict.fields)
+    if len(df):
+        result = package.concatenate_datasets(
+            [df, package.Dataset(added, fingerprint=uuid.uuid4().hex)], axis=1
+        )
+    else:
+        result = package.Dataset(extended(df.data.table[:0], predict.fields, added.columns))
+    return result.with_format(df.format["type"], **df.format["format_kwargs"])
 
 
 def _extended_polars(df: Any, predict: Predict) -> Any:

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from roundel._data.steps.step import Step, with_records
 from roundel._fit import transformation
 from roundel._fit.fit import Outcome
 from roundel._fit.plan import Plan
 from roundel._fit.prediction.outputs import describe_outputs
-from roundel._fit.tensors import LABELS, as_given
+from roundel._fit.tensors import LABELS, as_given, is_lengths
 
 
 def parameters_from(plan: Plan, outcomes: Sequence[Outcome]) -> dict[str, Any]:
@@ -25,7 +27,10 @@ def parameters_from(plan: Plan, outcomes: Sequence[Outcome]) -> dict[str, Any]:
     if plan.preprocess.rest:
         others = set(keys[len(features) :]) - {column for spec in features for column in spec.columns}
         metadata["inputs"] = {key: list(each) for key, each in first.batch.items() if key not in others}
-        metadata["samples"] = next((each.label_samples for each in outcomes if each.label_samples), {})
+        metadata["raw"] = next(
+            {key: list(own) for key, own in each.raw.items()} for each in outcomes if each.raw
+        )
+        metadata["samples"] = _two_that_differ([row for each in outcomes for row in each.label_samples])
     else:
         seen = [shape or first.batch.get(key, ([-1],))[0] for shape, key in zip(shapes, keys, strict=False)]
         metadata["shapes"] = list(map(list, seen))
@@ -44,3 +49,13 @@ def parameters_from(plan: Plan, outcomes: Sequence[Outcome]) -> dict[str, Any]:
         "batch_size": plan.val_batch_size if plan.preprocess.rest else None,
         "_metadata": metadata,
     }
+
+
+def _two_that_differ(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return two rows of labels, which differ in every column that any of these do."""
+    first, second = rows[0], dict(rows[0])
+    for row in rows:
+        for name in (name for name in row if not is_lengths(name, row)):
+            if not np.array_equal(row[name], first[name]):
+                second |= {key: value for key, value in row.items() if key == name or is_lengths(key, [name])}
+    return [first, second]

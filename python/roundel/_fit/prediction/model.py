@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from roundel._data.encoding import Encoding
+from roundel._data.leaves import innermost
 from roundel._data.schema import choose
 from roundel._fit.encodings import for_transform
 from roundel._fit.evaluation import Judge, evaluate_on_worker
@@ -23,7 +24,7 @@ from roundel._fit.prediction.preprocessed import FunctionPredictor
 from roundel._fit.prediction.raw_rows import RawPredictor, usable_in
 from roundel._fit.preprocess import Preprocess
 from roundel._fit.reports import history
-from roundel._fit.tensors import TensorSpec, by_column, columns_of, feature_specs, label_specs
+from roundel._fit.tensors import BYTES, TEXT, TensorSpec, by_column, columns_of, feature_specs, label_specs
 from roundel._fit.transformation import check_transform_input
 from roundel._job.engine import Source, Workers, open_frame
 from roundel._job.run import run_job
@@ -104,7 +105,7 @@ class Model(Saveable):
             raise ValueError("give num_proc or backend, not both")
         features, preprocess, metadata = (
             self._features(),
-            Preprocess.of(self.preprocess),
+            Preprocess.of(self.preprocess, self._metadata),
             self._metadata or {},
         )
         changed = self._input_state(features)[1]
@@ -138,7 +139,7 @@ class Model(Saveable):
     def _predictor(self, source: Source, adds_columns: bool = True) -> Predictor:
         features, schema, metadata = self._features(), source.schema, self._metadata or {}
         assert schema is not None
-        (is_raw, changed), preprocess = self._input_state(features), Preprocess.of(self.preprocess)
+        (is_raw, changed), preprocess = self._input_state(features), Preprocess.of(self.preprocess, metadata)
         # What a transformation_fn made of categories and times is plain numbers.
         encoding = self._encoding(
             schema, features, is_raw or bool(preprocess.rest), () if is_raw else changed
@@ -154,11 +155,17 @@ class Model(Saveable):
             own = {"function": self.transformation_fn, "names": seen["features"], "samples": seen["samples"]}
             make, read = functools.partial(RawPredictor, **own, present=present), read + present
         elif preprocess.rest:
-            samples = metadata.get("samples", {})
+            texts = {
+                n: [""] if dtype in (TEXT, BYTES) or n in preprocess.classes else [0]
+                for n, (_, dtype) in preprocess.types.items()
+            }
             present = usable_in(
-                schema, {n: [] if n in preprocess.columns else samples.get(n, []) for n in others}
+                schema, {n: [] if n in preprocess.columns else texts.get(n, []) for n in others}
             )
-            own = {"others": others, "samples": {name: samples[name] for name in others if name in samples}}
+            own = {
+                "others": [name for name in self._not_inputs() if name not in read],
+                "samples": metadata.get("samples", []),
+            }
             make, read = functools.partial(FunctionPredictor, **own, present=present), read + present
         predictor = make(
             network=self._make_network(len(self._predicted())),
@@ -188,7 +195,13 @@ class Model(Saveable):
             return inputs_from(predictor, source) if inputs is None else (inputs, ROWS)
 
         if self.postprocess is not None:
-            return dataclasses.replace(predictor, fields=self._postprocessed(predictor.network, *example()))
+            try:
+                fields = self._postprocessed(predictor.network, *example())
+            except Exception:  # real rows may do where blank ones do not
+                if source.engine.first_rows(source, predictor.columns) is None:
+                    raise
+                fields = self._postprocessed(predictor.network, *inputs_from(predictor, source))
+            return dataclasses.replace(predictor, fields=fields)
         described = self._describe_outputs(lambda: output_sizes(predictor.network, *example()), source.schema)
         varies = predictor.preprocess.rest or not all(spec.shape for spec in predictor.features)
         outputs = [
@@ -202,6 +215,10 @@ class Model(Saveable):
         if self.output_cols is not None:
             raise ValueError("postprocess names the new columns, so output_cols cannot")
         columns = postprocessed(self.postprocess(network(inputs)), rows)
+        for name in (name for name, column in columns.items() if pa.types.is_null(innermost(column).type)):
+            raise ValueError(
+                f"postprocess gave {name!r} no value that tells its type: return a pyarrow array"
+            )
         return pa.schema((name, column.type) for name, column in columns.items())
 
     def _blank_inputs(self) -> Inputs | None:
@@ -217,6 +234,10 @@ class Model(Saveable):
 
     def _labels(self) -> list[str]:
         return checks.names("label_columns", self.label_columns)
+
+    def _not_inputs(self) -> list[str]:
+        """Return the keys of a function's dict that the model is not given."""
+        return [name for name in (*self._labels(), self.sample_weight_col) if name]
 
     def _predicted(self) -> list[str]:
         """Return what the outputs are named after."""

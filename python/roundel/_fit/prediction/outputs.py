@@ -77,11 +77,11 @@ def postprocessed(result: Any, rows: int) -> dict[str, pa.Array]:
         raise ValueError(f"postprocess must return a dict of columns by name, not {type(result).__name__}")
     columns = {}
     for name, value in result.items():
-        values = value if isinstance(value, list) else to_numpy(value)
-        if (shape := (len(values),) if isinstance(values, list) else values.shape)[:1] != (rows,):
+        values = value if isinstance(value, list | pa.Array) else to_numpy(value)
+        if (shape := values.shape if isinstance(values, np.ndarray) else (len(values),))[:1] != (rows,):
             raise ValueError(f"postprocess returned {name!r} in the shape {list(shape)} for {rows} rows")
-        if isinstance(values, list):
-            columns[name] = pa.array(values)
+        if not isinstance(values, np.ndarray):
+            columns[name] = pa.array(values) if isinstance(values, list) else values
         elif math.prod(values.shape[1:]) == 1:
             columns[name] = pa.array(_storable(values).reshape(-1))
         else:

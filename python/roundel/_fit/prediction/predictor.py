@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from roundel._data.convert import convert
 from roundel._data.encoding import Encoding
 from roundel._data.layout import Request
+from roundel._data.schema import names_in
 from roundel._data.steps.step import apply_steps
 from roundel._fit.prediction.outputs import OutputColumn, postprocessed
 from roundel._fit.preprocess import Preprocess
@@ -98,7 +99,6 @@ class Predictor:
                 yield {key: array[start : start + self.batch_size] for key, array in arrays.items()}
 
     def _converted(self, data: pa.RecordBatch | pa.Table, request: Request) -> dict[str, Any]:
-        used = {name for spec in self.features for name in spec.columns} | set(request.columns or ())
-        steps = functools.partial(apply_steps, self.preprocess.leading, only=used)
+        steps = functools.partial(apply_steps, self.preprocess.leading, only=names_in(request.columns))
         with explained(self.features):
             return convert(data, request, self.encoding, steps if self.preprocess.leading else None)

@@ -64,7 +64,7 @@ class KerasEstimator(Estimator[KerasFramework, KerasModel]):
 
     def _plan(self, run_id: str) -> KerasPlan:
         model = check_model(self.model)
-        if Preprocess.of(self.preprocess).rest:  # only a batch tells the model's inputs
+        if layout.takes_made_batch(model, Preprocess.of(self.preprocess), self.feature_cols):
             plan = Estimator._plan(self, run_id)
         else:
             plan = Estimator._plan(dataclasses.replace(self, input_shapes=None, input_dtypes=None), run_id)
@@ -78,7 +78,8 @@ class KerasEstimator(Estimator[KerasFramework, KerasModel]):
     def _with_model(self) -> "KerasEstimator":
         """The driver needs a Keras model's inputs, so it calls the function itself."""
         if isinstance(self.model, keras.Model) or not callable(self.model):
-            return self
+            is_function = callable(self.optimizer) and not isinstance(self.optimizer, type)
+            return dataclasses.replace(self, optimizer=self.optimizer(self.model)) if is_function else self
         seed = (
             secrets.randbits(32)
             if self.random_seed is None
@@ -88,8 +89,7 @@ class KerasEstimator(Estimator[KerasFramework, KerasModel]):
             generators.seed(seed % 2**63)
             with randomness.seeded(seed % 2**63):
                 model = self.model()
-        optimizer = self.optimizer(model) if callable(self.optimizer) else self.optimizer
-        return dataclasses.replace(self, model=model, optimizer=optimizer)
+        return dataclasses.replace(self, model=check_model(model))._with_model()
 
     def _choose(self) -> Choice:
         env = {} if self.backend_env is None else self.backend_env
@@ -129,7 +129,7 @@ class KerasEstimator(Estimator[KerasFramework, KerasModel]):
             freezer = saving.Freezer(values)
             frozen = freezer.freeze()
             learner = Learner(frozen.open(freezer.copy), plan)
-            if not plan.preprocess.rest and all(spec.shape is not None for spec in plan.features):
+            if not learner.takes_made_batch and all(spec.shape is not None for spec in plan.features):
                 learner.build(plan.features)
         return KerasFramework(plan.choice, frozen, batch_norms_in(learner.model))
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roundel._fit.parameters import checks
-from roundel._fit.tensors import LENGTHS, TEXT, Description, TensorSpec, as_given, feature_specs
+from roundel._fit.tensors import LENGTHS, TEXT, Description, TensorSpec, as_given, feature_specs, is_lengths
 
 Shape = tuple[int | None, ...]  # of one row
 
@@ -87,13 +87,19 @@ def made_features(model: Any, batch: Description) -> list[TensorSpec]:
     """Return the inputs in what functions have made. Lengths are passed only to an input of their name."""
     declared = _declared_inputs(model)
     taken = list(declared) if isinstance(declared, Mapping) else _input_names(model)
-    keys = [
-        key
-        for key in batch
-        if key in taken or not (key.endswith(LENGTHS) and key.removesuffix(LENGTHS) in batch)
-    ]
+    keys = [key for key in batch if key in taken or not is_lengths(key, batch)]
     (keys,) = in_order_of_inputs(model, keys)
     return [TensorSpec(key, key, batch[key][1], tuple(batch[key][0]), keyword=key) for key in keys]
+
+
+def takes_made_batch(model: Any, preprocess: Any, features: Any) -> bool:
+    """Return whether only a batch tells its inputs: after functions, or if it takes a keyword's lengths."""
+    declared = _declared_inputs(model)
+    taken = set(declared) if isinstance(declared, Mapping) else set(_input_names(model))
+    keywords = features if isinstance(features, Mapping) else ()
+    return bool(preprocess.rest) or any(
+        k + LENGTHS in taken and k + LENGTHS not in keywords for k in keywords
+    )
 
 
 def inputs_for(model: Any, features: Sequence[TensorSpec], parameter: str) -> Inputs:
@@ -137,7 +143,10 @@ def _shaped(values: Any, slot: _Slot) -> NDArray[Any]:
         return array[:, None] if array.ndim == 1 else array  # as Keras's layers expect of a number
     if array.shape[1:] == slot.shape or slot.shape.count(None) > 1:
         return array
-    if not slot.is_fixed and math.prod(array.shape[1:]) != math.prod(size or 0 for size in slot.shape):
+    is_other_size = math.prod(array.shape[1:]) != math.prod(size or 0 for size in slot.shape)
+    if is_other_size and (
+        not slot.is_fixed or array.ndim == len(slot.shape) + 1
+    ):  # ragged, or Keras says why not
         return array
     return array.reshape(len(array), *(size or -1 for size in slot.shape))
 

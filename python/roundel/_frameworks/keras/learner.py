@@ -11,7 +11,7 @@ import numpy as np
 
 from roundel._fit.epochs import Passes
 from roundel._fit.plan import Plan
-from roundel._fit.tensors import TensorSpec
+from roundel._fit.tensors import TensorSpec, as_given
 from roundel._frameworks.keras import arrays, layout, optimizers, repairs
 from roundel._frameworks.keras.backends import backend
 from roundel._frameworks.keras.saving import Opened
@@ -28,6 +28,7 @@ class Learner:
         self.shapes: list[list[int]] | None = None  # of the features, once built
         self.lr_scale = 1
         self._plan = plan
+        self.takes_made_batch = layout.takes_made_batch(self.model, plan.preprocess, as_given(plan.features))
         self._labels = [spec.column for spec in plan.labels]
         self._outputs: Any = None  # a structure like the model's result
         self._output_shapes: list[tuple[int, ...]] = []  # of a row, by label
@@ -61,7 +62,7 @@ class Learner:
     def build_for(self, passes: Passes) -> None:
         """Where neither the model nor `input_shapes` says, a batch tells the features' shapes. Collective."""
         plan, features = self._plan, self._plan.features
-        if plan.preprocess.rest:
+        if self.takes_made_batch:
             others = {spec.key for spec in plan.tensors[len(features) :]}
             made = {key: each for key, each in passes.description().items() if key not in others}
             features = layout.made_features(self.model, made)

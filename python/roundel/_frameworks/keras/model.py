@@ -66,17 +66,25 @@ class KerasModel(Model):
         return text.TextPredictor if text.is_among(features) else Predictor
 
     def _features(self) -> list[TensorSpec]:
-        if (preprocess := Preprocess.of(self.preprocess)).rest:
+        if self._takes_made_batch():
             return super()._features()
+        preprocess, ragged = Preprocess.of(self.preprocess), (self._metadata or {}).get("ragged", ())
         model, given = check_model(self.model), [self.input_shapes, self.input_dtypes]
         plain = feature_specs("feature_columns", self.feature_columns, None, None, preprocess.coded)
         if self._metadata is not None and "kinds" not in self._metadata:  # a fit of format 1 went by position
             return layout.inputs_for(model, plain, "feature_columns").specs(plain, *given)
         layout.check_outputs(model, self._labels(), "label_columns")
-        return layout.features_for(model, "feature_columns", plain, *given)
+        features = layout.features_for(model, "feature_columns", plain, *given)
+        # A model that declares no input remembers the width of its first batch.
+        return [dataclasses.replace(spec, shape=None) if spec.column in ragged else spec for spec in features]
+
+    def _takes_made_batch(self) -> bool:
+        return layout.takes_made_batch(
+            check_model(self.model), Preprocess.of(self.preprocess), self.feature_columns
+        )
 
     def _make_network(self, outputs: int) -> "_Network":
-        features = None if Preprocess.of(self.preprocess).rest else self._features()
+        features = None if self._takes_made_batch() else self._features()
         return _Network(check_model(self.model), self.getCustomObjects(), features, self._labels())
 
     def _make_judge(self, plan: Plan) -> tuple[Plan, Judge]:

@@ -126,7 +126,8 @@ class LightningEstimator(Estimator[LightningFramework, LightningModel]):
         return LightningFramework(pickling.Shipment(vars(sent), parameters), package)
 
     def _is_plain(self) -> bool:
-        return self.optimizer is not None if is_function(self.model) else not package_of(self.model)
+        is_given = any(getattr(self, name) for name in _FOR_PLAIN_MODULES)
+        return is_given if is_function(self.model) else not package_of(self.model)
 
     def _try_one_batch(self, plan: Plan, source: Source) -> None:
         if self._is_plain() and not (is_function(self.model) or plan.has_functions or self.loss_constructors):
@@ -159,7 +160,11 @@ class LightningEstimator(Estimator[LightningFramework, LightningModel]):
             plan = self._plan(fitted.run_id or "")
             assert isinstance(plan, ColumnPlan)
             specs = plan.batch_specs()[: len(plan.features)]
-            cast = {"cast": [bool(spec.dtype) for spec in specs], "removed_fields": list(plan.removed_fields)}
+            cast: dict[str, Any] = {
+                "cast": [bool(spec.dtype) for spec in specs],
+                "removed_fields": list(plan.removed_fields),
+            }
+            cast["precision"] = (self.trainer_args or {}).get("precision")
             fitted._metadata = (fitted._metadata or {}) | cast
             if not plan.preprocess.rest:
                 fitted._learn_forward(

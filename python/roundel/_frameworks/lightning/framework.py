@@ -67,7 +67,7 @@ class LightningFramework(ModuleFramework):
     def _train(self, recipe: Recipe, fit: Fit, device: torch.device) -> Pickled | None:
         plan = fit.plan
         with scratch_folder() as folder, put_back(self.package, not plan.show_progress):
-            module, scratch = self._make_module(plan, device), Scratch(folder, fit)
+            module, scratch = self._make_module(fit, device), Scratch(folder, fit)
             metrics.count_given_state_once(metrics.held_by(recipe.model, recipe.trainer_args["callbacks"]))
             keeper = Keeper(fit, recipe.model if recipe.objective else uncompiled(recipe.model))
             loop = derive(self.package, LightningLoop, "Callback")(
@@ -105,9 +105,10 @@ class LightningFramework(ModuleFramework):
                     hook(trainer)
         return trainer
 
-    def _make_module(self, plan: Plan, device: torch.device) -> Any:
+    def _make_module(self, fit: Fit, device: torch.device) -> Any:
         model, optimizer, objective = self._recipe.model, self._recipe.optimizer, self._recipe.objective
         if objective is None:
             return model
-        objective.construct(device, model, optimizer, plan)
+        objective.construct(device, model, optimizer, fit.plan)
+        objective.count_terms(None if fit.plan.has_functions else fit.label_profiles)
         return derive(self.package, PlainModule, "LightningModule")(model, optimizer, objective)

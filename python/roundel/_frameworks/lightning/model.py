@@ -72,7 +72,7 @@ class LightningModel(TorchModel):
         ]
         plan = dataclasses.replace(plan, features=features)
         plan = ColumnPlan(**vars(plan), removed_fields=metadata.get("removed_fields", ()))
-        return plan, LightningJudge(pickling.Shipment({"model": model}))
+        return plan, LightningJudge(pickling.Shipment({"model": model}), metadata.get("precision"))
 
     def _describe_outputs(
         self, try_sizes: Callable[[], list[int]], schema: pa.Schema
@@ -110,7 +110,11 @@ def dtype_choices(schema: pa.Schema, specs: Sequence[TensorSpec], transformed: b
     indices = ["float32" if dtype.startswith("float") else "int64" for dtype in own]
     choices = [own, narrowed, indices, ["float32"] * len(own)]
     choices = [[spec.dtype or dtype for spec, dtype in zip(specs, each, strict=True)] for each in choices]
-    return choices[::-1] if transformed else choices  # what a transformation makes is not in the schema
+    choices = choices[::-1] if transformed else choices  # what a transformation makes is not in the schema
+    return [
+        *choices,
+        ["float64" if dtype.startswith("float") else dtype for dtype in own],
+    ]  # for double precision
 
 
 @dataclasses.dataclass

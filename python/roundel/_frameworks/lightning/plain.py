@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from roundel._frameworks.lightning.packages import Mixin
-from roundel._frameworks.torch.objective import Objective
+from roundel._frameworks.torch.objective import Objective, total_of
+from roundel._frameworks.torch.terms import weighted
 
 
 class PlainModule(Mixin):
@@ -46,10 +47,14 @@ class PlainModule(Mixin):
     def _step(self, batch: dict[str, Tensor], prefix: str, side: str) -> Any:
         objective = self._objective
         inputs, labels, sample_weights = objective.unpack(batch)
-        outputs, labels, loss = objective.judge(
-            self.module(*inputs.args, **inputs.keywords), labels, sample_weights
-        )
-        rows, sums = len(labels[0]), objective.new_sums()
+        result = self.module(*inputs.args, **inputs.keywords)
+        outputs, labels, parts = objective.judge(result, labels, sample_weights)
+        rows, sums, loss = len(labels[0]), objective.new_sums(), total_of(parts)
+        if terms := objective.terms:  # the strategy multiplies by this rank's weight
+            weight = self.trainer.strategy._share.weight
+            counts = terms.count(self.module, inputs, labels, rows) if weight else []
+            totals = terms.totals(counts)
+            loss = weighted(parts, counts, totals) / weight if any(counts) else outputs[0].sum() * 0
         objective.record(outputs, labels, loss.item(), rows, sums, side)
         means = [total / rows for total in sums]
         self._log(prefix, [{"loss": means[0]}, *objective.averaged(means)], rows)

@@ -14,6 +14,7 @@ from roundel._frameworks.torch import per_rank, pickling, stateful_metrics
 @dataclasses.dataclass
 class LightningJudge:
     shipment: pickling.Shipment
+    precision: Any  # the fit's
 
     def __call__(self, plan: Plan, passes: Passes) -> dict[str, Any]:
         model, device = self.shipment.open()["model"], per_rank.choose_device(plan.use_gpu)
@@ -24,6 +25,7 @@ class LightningJudge:
                 strategy=derive(package, RoundelStrategy, BASE)(),
                 accelerator=device.type,
                 devices=1 if device.type == "cpu" else [device.index],
+                precision=self.precision,
                 logger=False,
                 enable_checkpointing=False,
                 enable_progress_bar=False,

@@ -34,7 +34,7 @@ def build_model(given: Any) -> nn.Module:
         return given  # type: ignore[no-any-return]
     if not isinstance(model := given(), nn.Module):
         raise InputError(f"the function given as model must return a torch.nn.Module, not {model!r}")
-    agreement.equalize({k: v for k, v in model.named_parameters() if not nn.parameter.is_lazy(v)})
+    agreement.copy_from_first({k: v for k, v in model.named_parameters() if not nn.parameter.is_lazy(v)})
     per_rank.synchronize_buffers(model, 0)
     return model
 
@@ -48,7 +48,7 @@ def check_optimizer(given: Any, error: type[ValueError] = ValueError) -> Optimiz
         )
     if any(isinstance(each, Distributed) for each in listed):
         raise error("optimizer must not be a DistributedOptimizer: fit wraps it on each worker")
-    if len(listed) == 1:
+    if len(listed) == 1 and (listed[0] is given or optimizers.needs_closure(listed[0])):
         return listed[0]  # type: ignore[no-any-return]
     if any(map(optimizers.needs_closure, listed)):
         raise error("an optimizer that takes a closure, such as LBFGS, cannot be one of several")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from roundel._fit.tensors import LENGTHS, TensorSpec
+from roundel._fit.tensors import LENGTHS, TensorSpec, is_lengths
 
 
 class Arguments(NamedTuple):
@@ -76,6 +76,12 @@ class Call:
 
     def bind(self, inputs: Mapping[str, Any]) -> Arguments:
         lengths = {name: _lengths_of(key, inputs) for name, key in self._lengths.items()}
+        if empty := [key for key in self._keys if key + LENGTHS in inputs and not inputs[key].shape[1]]:
+            # Layers refuse a width of 0, which only these rows' neighbours would have prevented.
+            inputs = {
+                **inputs,
+                **{key: inputs[key].new_zeros(len(inputs[key]), 1, *inputs[key].shape[2:]) for key in empty},
+            }
         if not self._by_keyword:
             return Arguments([inputs[key] for key in self._keys], lengths)
         if self._has_functions:
@@ -87,8 +93,7 @@ class Call:
         return Arguments([], keywords | lengths)
 
     def _is_spare(self, key: str, inputs: Mapping[str, Any]) -> bool:
-        is_lengths = key.endswith(LENGTHS) and key.removesuffix(LENGTHS) in inputs
-        return is_lengths and key not in self._names and not self._takes_any
+        return is_lengths(key, inputs) and key not in self._names and not self._takes_any
 
 
 def _lengths_of(key: str, inputs: Mapping[str, Any]) -> Tensor:

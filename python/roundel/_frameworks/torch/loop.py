@@ -29,7 +29,7 @@ from roundel._frameworks.torch import (
 from roundel._frameworks.torch.calling import Arguments
 from roundel._frameworks.torch.keeper import Keeper
 from roundel._frameworks.torch.monitor import Monitor
-from roundel._frameworks.torch.objective import Objective
+from roundel._frameworks.torch.objective import Counted, Objective
 from roundel._frameworks.torch.precision import Precision
 from roundel._frameworks.torch.rates import Rates, takes_figure
 from roundel._frameworks.torch.several import Optimizers
@@ -232,10 +232,10 @@ class TorchLoop:
         outputs: list[Tensor],
         labels: list[Tensor],
         loss: float,
-        terms: float | None,
+        counted: Counted,
     ) -> None:
         self._fit.check_loss(loss, step)
-        self._objective.record(outputs, labels, loss, rows, self._sums, terms=terms)
+        self._objective.record(outputs, labels, loss, rows, self._sums, counted=counted)
 
     def _resume_epoch(self) -> tuple[list[float], int]:
         own, sums = self._saved["mid_epoch"][rank()], self._objective.new_sums()

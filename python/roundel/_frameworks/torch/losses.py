@@ -26,6 +26,11 @@ def function_of(loss: Any) -> Any:
     return loss if any(loss is each for each in _OF_CLASSES.values()) else None
 
 
+def is_binary(loss: Any) -> bool:
+    name = getattr(loss, "__name__", "")
+    return isinstance(loss, nn.BCELoss | nn.BCEWithLogitsLoss) or name.startswith("binary_cross_entropy")
+
+
 def as_classes(function: Any, output: Tensor, label: Tensor, column: str) -> Tensor:
     """Return a label as such a `function` takes it. For cross entropy, the output's shape means chances."""
     if function is nn.functional.cross_entropy and label.shape == output.shape:

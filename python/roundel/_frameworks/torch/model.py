@@ -51,11 +51,20 @@ class TorchModel(Model):
     def _predicted(self) -> list[str]:
         return self._labels() or [LABELS]
 
+    def _not_inputs(self) -> list[str]:
+        return [*super()._not_inputs(), *([LABELS] if is_models_own(self.loss) else [])]
+
     def _call(self, prefers_names: bool = False) -> Call:
         has_functions = bool(Preprocess.of(self.preprocess).rest)
         return Call(check_module(self.model), self._features(), has_functions, prefers_names)
 
     def _make_network(self, outputs: int) -> "TorchNetwork":
+        model: Any = self.model
+        generates = (
+            getattr(getattr(model, "config", None), "is_encoder_decoder", False) and model.can_generate()
+        )
+        if generates and "decoder_input_ids" not in (self._blank_inputs() or ["decoder_input_ids"]):
+            raise ValueError("an encoder-decoder has no logits without its target: use getModel().generate")
         return TorchNetwork(check_module(self.model), self._call(), outputs, is_models_own(self.loss))
 
     def _make_judge(self, plan: Plan, prefers_names: bool = False) -> tuple[Plan, Judge]:

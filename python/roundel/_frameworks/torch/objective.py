@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -14,10 +15,12 @@ from roundel._data.profile import Profile
 from roundel._fit.parameters import checks
 from roundel._fit.plan import Plan
 from roundel._fit.tensors import LABELS, TensorSpec
-from roundel._frameworks.torch import losses, metrics, modules
+from roundel._frameworks.torch import losses, metrics
 from roundel._frameworks.torch.calling import Arguments, Call
+from roundel._frameworks.torch.terms import Terms
 
 Criterion = Callable[..., Any]
+Counted = Sequence[tuple[Any, float]]  # each label's part of a batch's loss, and its terms
 
 MODELS_OWN = "model"  # as `loss`
 
@@ -41,6 +44,10 @@ def outputs_of(result: Any, count: int) -> list[Tensor]:
     return list(outputs[:count])
 
 
+def total_of(parts: Sequence[Any]) -> Any:
+    return sum(parts[1:], parts[0])
+
+
 def plan_for(plan: Plan, loss: Any) -> Plan:
     """A model's own loss takes integer labels as they are, and leaves out their padding."""
     if not is_models_own(loss):
@@ -60,6 +67,12 @@ def make_objective(plan: Plan, given: Any, prefers_names: bool = False) -> "Obje
         raise ValueError("give loss or loss_constructors, not both")
     if (is_models := is_models_own(given.loss)) and (weighted or len(labels) > 1):
         raise ValueError("with loss='model' there is one label, and no sample_weight_col")
+    criteria = [] if constructors or is_models else check_losses("loss", given.loss, labels, weighted)
+    for label, loss in zip(labels, criteria, strict=False):
+        if label in plan.preprocess.coded and losses.is_binary(loss):
+            raise ValueError(
+                f"the loss needs 0 and 1, but a Vocabulary's codes for {label!r} begin at 1: use booleans"
+            )
     groups = given.metrics or []
     if isinstance(groups, Mapping):
         if odd := [name for name in groups if not isinstance(name, str) or name in ("loss", "all_metrics")]:
@@ -73,7 +86,7 @@ def make_objective(plan: Plan, given: Any, prefers_names: bool = False) -> "Obje
     return Objective(
         labels=labels,
         specs=plan.labels,
-        losses=[] if constructors or is_models else check_losses("loss", given.loss, labels, weighted),
+        losses=criteria,
         constructors=constructors,
         is_models=is_models,
         loss_weights=[float(weight) for weight in weights],
@@ -110,8 +123,7 @@ class Objective:
     has_named_metrics: bool
     weight_key: str | None
     prefers_names: bool  # see `Call`
-    counts_terms: bool = False  # whether the loss is a mean over something other than rows
-    _first_label: int | None = None  # in a sequence, the first that the model's own loss counts
+    terms: Terms | None = None  # unless each loss is a mean over rows
     output_sizes: list[int] | None = None  # values per row, once a batch has been seen
     _tallies: dict[tuple[str, int, int], dict[str, metrics.Tally]] = dataclasses.field(default_factory=dict)
 
@@ -145,12 +157,8 @@ class Objective:
 
     def count_terms(self, profiles: Sequence[Profile] | None) -> None:
         """Weigh batches by their terms, unless what the labels hold shows that those are the rows."""
-        options = losses.counting_options(self.losses[0]) if len(self.losses) == 1 else None
-        if options and self.weight_key is None:
-            weights, ignored = options
-            may_ignore = profiles is None or profiles[0].lowest <= ignored <= profiles[0].highest
-            self.counts_terms = weights is not None or may_ignore
-        self.counts_terms |= self.is_models
+        terms = Terms(self.losses)
+        self.terms = None if self.weight_key or terms.are_rows(profiles) else terms
 
     def unpack(self, batch: Mapping[str, Any]) -> tuple[Arguments, list[Tensor], Tensor | None]:
         """Return a batch's inputs, labels and sample weights."""
@@ -180,35 +188,26 @@ class Objective:
 
     def judge(
         self, result: Any, labels: Sequence[Tensor], weights: Tensor | None
-    ) -> tuple[list[Tensor], list[Tensor], Any]:
-        """As `align`, with the loss."""
+    ) -> tuple[list[Tensor], list[Tensor], list[Any]]:
+        """As `align`, with each label's part of the loss."""
         if self.is_models and not (isinstance(result, Mapping) and "loss" in result and "logits" in result):
             found = list(result) if isinstance(result, Mapping) else type(result).__name__
             raise ValueError(
                 f"with loss='model', the model must return 'loss' and 'logits' by name, not {found}"
             )
         outputs, labels = self.align(result, labels)
-        loss = (
-            result["loss"] * self.loss_weights[0] if self.is_models else self.loss(outputs, labels, weights)
-        )
-        return outputs, labels, loss
-
-    def terms(self, model: nn.Module, arguments: Arguments, labels: Sequence[Tensor]) -> float:
-        """Return what the loss of a batch is a mean over: its rows, its tokens, or its classes' weights."""
-        label = labels[0]
-        if not self.counts_terms or label.is_floating_point():
-            return len(label) if label.ndim else 1
-        if not self.is_models:
-            return losses.terms_in(label, *losses.counting_options(self.losses[0]) or ())
-        if label.ndim != 2:
-            return losses.terms_in(label)
-        if self._first_label is None:
-            self._first_label = int(_skips_first_label(model, arguments))
-        return losses.terms_in(label[:, self._first_label :])
+        if self.is_models:
+            return outputs, labels, [result["loss"] * self.loss_weights[0]]
+        return outputs, labels, self._parts(outputs, labels, weights)
 
     def loss(self, outputs: Sequence[Tensor], labels: Sequence[Tensor], weights: Tensor | None = None) -> Any:
         """Return the total loss."""
-        total = None
+        return total_of(self._parts(outputs, labels, weights))
+
+    def _parts(
+        self, outputs: Sequence[Tensor], labels: Sequence[Tensor], weights: Tensor | None
+    ) -> list[Any]:
+        parts = []
         for criterion, factor, output, label in zip(
             self.losses, self.loss_weights, outputs, labels, strict=True
         ):
@@ -217,18 +216,23 @@ class Objective:
             else:
                 each = criterion(output, label, reduction="none")
                 loss = (each.reshape(len(weights), -1) * weights.unsqueeze(1)).mean()
-            if factor != 1:
-                loss = loss * factor
-            total = loss if total is None else total + loss
-        return total
+            parts.append(loss if factor == 1 else loss * factor)
+        return parts
 
     def new_sums(self) -> list[float]:
-        """Return zeros for `record` to add to: the loss, each group's metrics, and any terms."""
-        return [0.0] * (1 + len(self.metric_groups) * len(self.labels) + self.counts_terms)
+        """Return zeros for `record` to add to: the loss, each group's metrics, and any labels' terms."""
+        return [0.0] * (1 + (len(self.metric_groups) + 2 * bool(self.terms)) * len(self.labels))
 
-    def mean_loss(self, sums: Sequence[float], rows: float) -> float | None:
-        terms = sums[-1] if self.counts_terms else rows
-        return sums[0] / terms if terms else None
+    def mean_loss(self, sums: Sequence[float], rows: float, side: str = "train") -> float | None:
+        """While classes are trained on, each batch counts as its rows do, as in a plain loop's log."""
+        if self.terms is None or (side == "train" and not self.is_models):
+            return sums[0] / rows if rows else None
+        tail = sums[-2 * len(self.labels) :]
+        return (
+            sum(total / terms for total, terms in zip(tail[::2], tail[1::2], strict=True))
+            if all(tail[1::2])
+            else None
+        )
 
     def record(
         self,
@@ -238,16 +242,15 @@ class Objective:
         rows: int,
         sums: list[float],
         side: str = "train",
-        terms: float | None = None,
+        counted: Counted = (),
     ) -> None:
         """Add a batch's loss and metrics to `sums`, each times `rows`, or to the tallies of its `side`."""
         if self.output_sizes is None:
             self.output_sizes = [output.numel() // rows for output in outputs]
-        if not self.counts_terms:
-            sums[0] += rows * loss
-        elif terms := rows if terms is None else terms:
-            sums[0] += terms * loss
-            sums[-1] += terms
+        sums[0] += rows * loss
+        for i, (part, terms) in enumerate(counted, -len(counted)):
+            sums[2 * i] += part.item() * terms if terms else 0
+            sums[2 * i + 1] += terms
         if self.metric_groups:  # after autocast
             outputs = [
                 each.float() if each.dtype in (torch.bfloat16, torch.float16) else each for each in outputs
@@ -266,7 +269,8 @@ class Objective:
         pairs = zip(self.averaged(means), self.computed(side), strict=True)
         groups = [averaged | computed for averaged, computed in pairs]
         named = {name: value for group in groups if self.has_named_metrics for name, value in group.items()}
-        return {"loss": self.mean_loss(means, 1) or 0.0, **named, "all_metrics": groups}
+        loss = self.mean_loss(means, 1, side)
+        return {"loss": math.nan if loss is None else loss, **named, "all_metrics": groups}
 
     def averaged(self, means: Sequence[float]) -> list[dict[str, float]]:
         """Return the figures of each group's functions."""
@@ -306,15 +310,3 @@ class Objective:
 
     def _name(self, group: int, label: int) -> str:
         return self.metric_names[group][label]
-
-
-@torch.no_grad()
-def _skips_first_label(model: nn.Module, arguments: Arguments) -> bool:
-    """A causal language model predicts each token from those before. Given only the first, it has no loss."""
-    labels = torch.full_like(arguments.keywords[LABELS], losses.IGNORED)
-    labels[:, 0] = 0
-    with modules.evaluating(model), torch.random.fork_rng([labels.device] if labels.is_cuda else []):
-        try:
-            return not abs(float(model(*arguments.args, **arguments.keywords | {LABELS: labels})["loss"])) > 0
-        except (RuntimeError, IndexError, ValueError):  # its labels are not tokens
-            return False

@@ -1,6 +1,5 @@
 """A list of optimizers, or of schedulers, as one."""
 
-import collections
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -32,7 +31,18 @@ class Optimizers(Optimizer):
 
     @property
     def defaults(self) -> Any:  # type: ignore[override]
-        return collections.ChainMap(*(each.defaults for each in self))
+        return {
+            key: value
+            for key, value in self[0].defaults.items()
+            if all(key in each.defaults for each in self)
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimizers": [each.state_dict() for each in self]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for each, own in zip(self, state_dict["optimizers"], strict=True):
+            each.load_state_dict(own)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for each in self:

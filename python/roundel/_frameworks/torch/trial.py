@@ -1,14 +1,13 @@
 """Trying a batch on the driver, so that a layer of the wrong size does not wait for the workers.
 
 The copy that is tried has shapes and no values, so it costs nothing and no row is seen twice. Only if that
-fails over a size are real tensors tried, which give torch's usual message.
+fails over a size are zeros tried, which give torch's usual message. Both run in a fork, as `forward` may fill
+a cache.
 """
 
-import copy
 import dis
 import math
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,14 +18,14 @@ from torch import nn
 
 from roundel._data.leaves import Kind, is_list
 from roundel._data.schema import find
-from roundel._fit import generators
+from roundel._fit.forked import ask_fork
 from roundel._fit.plan import Plan
 from roundel._fit.tensors import TensorSpec
 from roundel._frameworks.torch import modules, pickler, pickling
 from roundel._frameworks.torch.objective import Objective
 from roundel._job.engine import Source
 
-_LARGEST_COPY = 256 << 20
+_SECONDS = 2.0
 _MISMATCH = re.compile(r"shape|size|\bdim|channels|(keyword|positional) argument", re.IGNORECASE)
 
 
@@ -46,48 +45,41 @@ def try_batch(model: nn.Module, objective: Objective, plan: Plan, source: Source
     shapes = {spec.key: _shape_of(spec, source.schema, rows) for spec in plan.tensors}
     if None in shapes.values() or any(isinstance(each, torch.jit.ScriptModule) for each in model.modules()):
         return
-    objective = copy.copy(objective)
-    objective.metric_groups = []
-    is_torchs = all(getattr(loss, "__module__", "").startswith("torch.") for loss in objective.losses)
-    objects = {"model": model, "objective": objective, "judges": is_torchs and not objective.is_models}
-    if _mismatch(objects, shapes, plan, "meta") is None:
-        return
-    size = sum(
-        each.numel() * each.element_size() for each in model.parameters() if not nn.parameter.is_lazy(each)
-    )
-    if size <= _LARGEST_COPY and (error := _mismatch(objects, shapes, plan, "cpu")):
+
+    def mismatch() -> str | None:
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        copies = pickling.loads(pickling.dumps({"model": model, "objective": objective}, _WithoutValues))
+        first = _mismatch(copies["model"], copies["objective"], shapes, plan, "meta")
+        return (
+            _mismatch(model, objective, shapes, plan, "cpu")
+            if first and "meta" not in first.lower()
+            else None
+        )
+
+    if error := ask_fork(mismatch, _SECONDS):
         described = {spec.name: [-1, *(shapes[spec.key] or ())] for spec in [*plan.features, *plan.labels]}
-        raise ValueError(f"the model cannot take a batch of the shapes {described}: {error}") from error
+        raise ValueError(f"the model cannot take a batch of the shapes {described}: {error}")
 
 
+@torch.no_grad()
 def _mismatch(
-    objects: Mapping[str, Any], shapes: Mapping[str, Any], plan: Plan, device: str
-) -> Exception | None:
-    with generators.put_back(), torch.random.fork_rng([]), warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")
+    model: nn.Module, objective: Objective, shapes: Mapping[str, Any], plan: Plan, device: str
+) -> str | None:
+    modules.start_training(model)
+    objective.attach(model, plan)
+    is_torchs = all(getattr(loss, "__module__", "").startswith("torch.") for loss in objective.losses)
+    with torch.device(device), torch.compiler.set_stance("force_eager"):
+        dtypes = {spec.key: getattr(torch, spec.dtype or "int64") for spec in plan.tensors}
+        batch = {
+            key: torch.zeros(plan.batch_size, *shapes[key], dtype=dtype) for key, dtype in dtypes.items()
+        }
+        arguments, labels, weights = objective.unpack(batch)
         try:
-            pickled = pickling.dumps(objects, _WithoutValues if device == "meta" else pickler.Pickler)
-            model, objective, judges = pickling.loads(pickled).values()
-            modules.start_training(model)
-            objective.attach(model, plan)
-        except Exception:
-            return None
-        try:
-            with torch.device(device), torch.compiler.set_stance("force_eager"):
-                batch = {
-                    spec.key: torch.zeros(
-                        plan.batch_size, *shapes[spec.key], dtype=getattr(torch, spec.dtype or "int64")
-                    )
-                    for spec in plan.tensors
-                }
-                arguments, labels, weights = objective.unpack(batch)
-                result = model(*arguments.args, **arguments.keywords)
-                if judges:
-                    objective.judge(result, labels, weights)
+            result = model(*arguments.args, **arguments.keywords)
+            if is_torchs:
+                objective.judge(result, labels, weights)
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
-            return error if _MISMATCH.search(str(error)) and _is_from_torch(error) else None
-        except Exception:
-            return None
+            return str(error) if _MISMATCH.search(str(error)) and _is_from_torch(error) else None
     return None
 
 

@@ -16,20 +16,20 @@ from torch.optim import Optimizer
 from roundel._comm.collectives import allreduce
 from roundel._comm.compression import Compressor
 from roundel._comm.objects import allgather_object, broadcast_object
-from roundel._comm.ops import Sum
 from roundel._comm.state import size
 from roundel._frameworks.torch import agreement, optimizers, stateful_metrics
 from roundel._frameworks.torch.averaging import Averaging, hooked_weights
 from roundel._frameworks.torch.calling import Arguments
-from roundel._frameworks.torch.objective import Objective
+from roundel._frameworks.torch.objective import Counted, Objective, total_of
 from roundel._frameworks.torch.precision import Precision
 from roundel._frameworks.torch.rates import Rates
+from roundel._frameworks.torch.terms import weighted
 from roundel.torch import DistributedOptimizer
 from roundel.torch._optimizer import Distributed
 
 Tensors = dict[str, Any]
-# Takes the outputs, the labels, the loss, and how many terms it stands for if those are not the rows.
-Record = Callable[[list[Tensor], list[Tensor], float, float | None], None]
+# Takes the outputs, the labels, the loss, and its parts if their terms are not the rows.
+Record = Callable[[list[Tensor], list[Tensor], float, Counted], None]
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -50,6 +50,7 @@ class Updates:
         self._tables: dict[str, Any] = {}
         self._has_forwarded = size() == 1
         self._agreed_groups: int | None = None  # how many the optimizer had when the ranks last compared
+        self._tokens: list[float] | None = None  # in each batch so far, if an update has several
         self._drifts = False  # whether an update leaves the ranks with different weights
 
     def start_epoch(self) -> None:
@@ -63,6 +64,7 @@ class Updates:
         """Add the gradients of the epoch's batch number `index`."""
         if index % self.batches_per_update == 0:
             self.optimizer.zero_grad()
+            self._tokens = [] if self.objective.is_models and self.batches_per_update > 1 else None
         self._add_gradients(batch, weight, record)
 
     def update(self, is_last: bool) -> None:
@@ -70,6 +72,8 @@ class Updates:
         if self._averaging is not None:
             self._averaging.before_step()
             self._scale_new_groups()
+        if self._tokens and any(self._tokens):
+            self._even_out_tokens(self._tokens)
         self.precision.step(self.optimizer)
         if self._averaging is not None:
             self._keep_equal(is_last)
@@ -104,7 +108,7 @@ class Updates:
             return self._backward(batch, weight, record)
 
     def _backward(self, batch: Tensors, weight: float, record: Record | None) -> float:
-        objective, inputs, terms = self.objective, None, None
+        objective, inputs = self.objective, None
         if weight:
             inputs, labels, sample_weights = objective.unpack(batch)
         with self.precision.autocast():
@@ -113,22 +117,33 @@ class Updates:
             elif inputs:
                 result = self.network(*inputs.args, **inputs.keywords)
             if inputs:
-                outputs, labels, loss = objective.judge(result, labels, sample_weights)
-        if objective.counts_terms:
-            by_rows, terms = weight, objective.terms(self.model, inputs, labels) if inputs else 0.0
-            total = float(allreduce(np.array(terms, np.float64), name="the loss's terms", op=Sum))
-            weight = terms * size() / (total or 1)
-            if inputs and not objective.is_models:  # in the history, a batch still counts as its rows do
-                terms = len(labels[0]) * weight / by_rows
+                outputs, labels, parts = objective.judge(result, labels, sample_weights)
+        if terms := objective.terms:
+            counts = terms.count(self.model, inputs, labels, len(labels[0])) if inputs else []
+            totals = self._divisors(terms.totals(counts))
         if not inputs:
             return 0.0
-        factor = weight / self.batches_per_update
-        if weight:
+        loss = weighted(parts, counts, totals) / weight if terms else total_of(parts)
+        factor, value = weight / self.batches_per_update, 0.0
+        if not terms or any(counts):
             self.precision.scaled(loss if factor == 1 else loss * factor).backward()
-        value: float = loss.item() if weight else 0.0
+            value = loss.item()
         if record is not None:
-            record(outputs, labels, value, terms)
+            record(outputs, labels, value, list(zip(parts, counts, strict=True)) if terms else ())
         return value * factor
+
+    def _divisors(self, totals: list[float]) -> list[float]:
+        """The tokens of an update's batches all count alike. Their sum is known only at its end."""
+        if self._tokens is None:
+            return totals
+        self._tokens += totals
+        return [next(filter(None, self._tokens), 0)]
+
+    def _even_out_tokens(self, tokens: list[float]) -> None:
+        factor = next(filter(None, tokens)) * len(tokens) / sum(tokens)
+        for weight in optimizers.weights_of(self.optimizer):
+            if weight.grad is not None:
+                weight.grad.mul_(factor)
 
     def _first_forward(self, inputs: Arguments | None) -> Any:
         """A model may make or set weights at its first call. Then all take rank 0's, and call it again."""
@@ -158,6 +173,7 @@ class Updates:
             shown = shown.map(lambda each: each.to(next(model.parameters(), each).device))
             model(*shown.args, **shown.keywords)
         agreement.equalize(made())
+        torch.clear_autocast_cache()
         with torch.no_grad():
             for buffer, before in statistics:
                 buffer.copy_(before)
@@ -267,7 +283,7 @@ class CustomUpdates(Updates):
             value = result[1].item() if isinstance(result[1], Tensor) else float(result[1])
             # Horovod's functions return the loss that they have divided, and others the whole.
             is_whole = bool(losses) and abs(value - losses[0].item()) < abs(value * passes - losses[0].item())
-            record(outputs, labels, value if is_whole else value * passes, None)
+            record(outputs, labels, value if is_whole else value * passes, ())
 
     def update(self, is_last: bool) -> None:
         if is_last:

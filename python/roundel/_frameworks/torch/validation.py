@@ -13,7 +13,7 @@ from roundel._fit.fit import means
 from roundel._fit.plan import Plan
 from roundel._fit.reports.history import scalars_of
 from roundel._frameworks.torch import agreement, modules, per_rank, pickling, stateful_metrics
-from roundel._frameworks.torch.objective import Objective
+from roundel._frameworks.torch.objective import Objective, total_of
 from roundel._frameworks.torch.precision import Precision
 
 
@@ -33,10 +33,14 @@ def validate(
                 arguments, labels, weights = objective.unpack(batch)
                 with precision.autocast():
                     result = model(*arguments.args, **arguments.keywords)
-                    outputs, labels, loss = objective.judge(result, labels, weights)
-                if terms := objective.terms(model, arguments, labels):
-                    check(float(loss), step)
-                objective.record(outputs, labels, float(loss), rows, sums, "validation", terms)
+                    outputs, labels, parts = objective.judge(result, labels, weights)
+                counts = objective.terms.count(model, arguments, labels, rows) if objective.terms else []
+                counted = list(zip(parts, counts, strict=False))
+                loss = float(
+                    total_of([part for part, count in counted if count] or [0]) if counts else total_of(parts)
+                )
+                check(loss, step)
+                objective.record(outputs, labels, loss, rows, sums, "validation", counted)
                 seen += rows
     return objective.summarize(means(sums, seen), "validation")
 
