@@ -156,7 +156,7 @@ def in_new_process(function: Callable[[int], Any], argument: int) -> Any:
 
 
 def main() -> None:
-    options = flags(__doc__, steps=(1000, 10), turns=(3, 1), megabytes=(256, 8)).parse_args()
+    options = flags(__doc__, steps=(1000, 10), turns=(11, 1), megabytes=(256, 8)).parse_args()
     confine()
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     raw, prepared = trips(options.steps * 64 * RANKS)

@@ -58,7 +58,8 @@ def try_batch(model: nn.Module, objective: Objective, plan: Plan, source: Source
 
     if error := ask_fork(mismatch, _SECONDS):
         described = {spec.name: [-1, *(shapes[spec.key] or ())] for spec in [*plan.features, *plan.labels]}
-        raise ValueError(f"the model cannot take a batch of the shapes {described}: {error}")
+        given = ", with input_shapes as given" if any(spec.shape for spec in plan.features) else ""
+        raise ValueError(f"the model cannot take a batch of the shapes {described}{given}: {error}")
 
 
 @torch.no_grad()

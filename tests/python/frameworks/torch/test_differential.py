@@ -141,6 +141,7 @@ def test_a_fit_equals_a_plain_loop(fits, tmp_path, name, workers):
     assert_same(fitted, made)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [name for name in CASES if name not in NOT_RESUMED])
 def test_a_resumed_fit_equals_a_plain_loop(resumed_fits, name):
     first, second = (each[name].result() for each in resumed_fits(1 if name in FOR_ONE_WORKER else 2))
