@@ -8,3 +8,4 @@ from roundel._engines.vineyard.write import write
 __all__ = ["Frame", "write"]
 
 _register(Frame, _Part)
+write.__module__ = __name__  # as Frame's, so that a worker that is sent either one runs the line above

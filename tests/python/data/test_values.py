@@ -125,8 +125,18 @@ def test_a_glob_does_not_change_the_type_of_a_partition(tmp_path, names, first):
         assert repr(values(source)[0]) == repr(first)
 
 
+@pytest.mark.oldest  # whose pyarrow writes a negative time of day before 1970
 def test_int96_keeps_any_year(tmp_path):
-    times = [dt.datetime(1, 1, 1), dt.datetime(1500, 3, 4, 5, 6, 7, 8), dt.datetime(9999, 12, 31)]
-    table = pa.table({"c": times, "nested": [[time] for time in times]})
-    pq.write_table(table, tmp_path / "a.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+    times = [dt.datetime(1, 1, 1), dt.datetime(1500, 3, 4, 5, 6, 7, 8), dt.datetime(9999, 12, 31), None]
+    times += [dt.datetime(year, 6, 1, 12) for year in (1960, 2020, 2544)]
+    nested = {"list": [time and [time] for time in times], "s": [{"n": 1, "t": time} for time in times]}
+    table = pa.table({"c": times} | nested)
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False, "row_group_size": 4}
+    pq.write_table(table, tmp_path / "a.parquet", **options)
     assert roundel.Shard(tmp_path).to_arrow().to_pydict() == table.to_pydict()
+    assert roundel.Shard(tmp_path, columns=["s.t"]).to_arrow()["s"].to_pylist()[4]["t"] == times[4]
+
+    counts = [-(10**18) - 384, None, -1, 10**18 + 616, 10**18 + 5]
+    pq.write_table(pa.table({"c": pa.array(counts, pa.timestamp("ns"))}), tmp_path / "a.parquet", **options)
+    read = roundel.Shard(tmp_path).to_arrow()["c"].cast(pa.int64())
+    assert read.to_pylist() == [count and count // 1000 for count in counts]

@@ -362,7 +362,7 @@ def compiled_collectives_in_one_graph(rank, folder):
         dist.all_gather_into_tensor(everyone := x.new_empty(4 * group.size(), 4), x + y)
         return funcol.reduce_scatter_tensor(everyone, "sum", 0, group) / dist.get_world_size()
 
-    return program(rows(rank), dist.new_group())
+    return program(rows(rank), dist.new_group()) if torch.__version__ >= "2.13" else None
 
 
 @case

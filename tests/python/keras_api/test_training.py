@@ -144,7 +144,8 @@ def test_accumulation_and_local_layers_in_a_compiled_step_and_a_late_built_model
 def test_collectives_and_broadcasts():
     def script(rank):
         assert (hvd.size(), hvd.local_rank(), hvd.gloo_built(), hvd.mpi_built()) == (2, rank, True, False)
-        assert (hvd.cuda_built(), hvd.rocm_built(), hvd.nccl_built()) == (False, False, 0)
+        has_cuda = BACKEND == "torch" and sys.modules["torch"].backends.cuda.is_built()
+        assert (hvd.cuda_built(), hvd.rocm_built(), bool(hvd.nccl_built())) == (has_cuda, False, has_cuda)
         assert keras.ops.is_tensor(mean := hvd.allreduce(float(rank)))
         assert array(mean).shape == ()
         assert array(mean) == 0.5

@@ -32,6 +32,9 @@ def fit_all(estimators, rows):
             future.set_exception(error)
         turn.release()
 
+    if torch := sys.modules.get("torch"):
+        # With no GPU, torch 2.11 keeps an object of the first thread that compiles, even once that has ended.
+        torch._C._ensureCUDADeviceGuardSet()
     with mock.patch.object(estimator, "run_job", wait_for_the_job):
         for key, each in estimators.items():
             fitted[key] = Future()

@@ -11,6 +11,7 @@ import pyarrow as pa
 from roundel._data.files.calendars import Calendar
 from roundel._data.files.columnar import ColumnarPart
 from roundel._data.files.commits import Commits
+from roundel._data.files.int96 import may_be_late, on_time
 from roundel._data.files.locate import File, expand
 from roundel._data.files.part import Sharing
 from roundel._data.leaves import Kind, leaves_of, rewritten
@@ -97,6 +98,10 @@ def read_rows(
     reader = open_file()
     int96 = _int96_columns(reader)
     calendar = Calendar(reader.metadata.metadata or {}, int96)
+    doubtful = [name for name in names if {name, name.partition(".")[0]} & int96]
+    again = None
+    if doubtful and may_be_late(reader.metadata.created_by):
+        again = open_file(metadata=reader.metadata, coerce_int96_timestamp_unit="ns")
     start = 0
     for index in range(reader.num_row_groups):
         group = reader.metadata.row_group(index)
@@ -104,7 +109,10 @@ def read_rows(
         if start <= units.start or row >= units.stop or group.num_rows == 0:
             continue
         rows = max(1, size * group.num_rows // max(1, _decoded_bytes(group, names)))
+        exact = again and again.read_row_group(index, doubtful, use_threads=False)
         for batch in _batches(reader, open_file, index, names, min(rows, group.num_rows), size):
+            if exact is not None:
+                batch, exact = on_time(batch, exact.slice(0, len(batch))), exact.slice(len(batch))
             first = max(units.start - row, 0)
             if first < len(batch):
                 own = batch.slice(first, units.stop - row - first)

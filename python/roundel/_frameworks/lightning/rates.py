@@ -11,6 +11,11 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
+# A scalar of NumPy 1 leaves arithmetic only to a subclass of its own.
+_Float: Any = np.float64 if np.__version__.startswith("1.") else float
+
 
 class View(enum.Enum):
     """What the parameter groups hold."""
@@ -103,7 +108,7 @@ def _on_own(comparison: Callable[[Any, Any], Any]) -> Any:
     return lambda left, right: comparison(left.own, getattr(right, "own", right))
 
 
-class _Shown(float):
+class _Shown(_Float):  # type: ignore[misc]
     """A multiplied rate that carries the user's own through arithmetic.
 
     That tells `group["lr"] *= 0.9`, which has been multiplied, from `group["lr"] = 0.1`, which has not.
@@ -116,6 +121,10 @@ class _Shown(float):
         shown = super().__new__(cls, scaled)
         shown.own, shown._conversions = float(own), [] if origin is None else origin._conversions
         return shown
+
+    @property
+    def real(self) -> float:
+        return float.__float__(self)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return float, (self.real,)

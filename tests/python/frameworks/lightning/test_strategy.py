@@ -207,6 +207,7 @@ def test_manual_optimization_with_two_optimizers_and_a_scheduler():
         assert_same_weights(model, alone)
 
 
+@pytest.mark.oldest
 def test_a_rate_that_a_step_works_out_from_the_last_is_multiplied_once():
     def last_rate(change):
         class Decaying(Line):
