@@ -178,7 +178,8 @@ add("SpikeDetection", lambda: _called_back(callbacks.SpikeDetection), resumes=Fa
 add("BackboneFinetuning", _with_backbone)
 add("LearningRateMonitor", lambda: _logging(callbacks.LearningRateMonitor()))
 add("DeviceStatsMonitor", lambda: _logging(callbacks.DeviceStatsMonitor(cpu_stats=False)))
-add("ThroughputMonitor", lambda: _logging(callbacks.ThroughputMonitor(lambda batch: len(batch["y"]))))
+if not L.__version__.startswith("2.4."):  # there it fails by itself on a short last batch
+    add("ThroughputMonitor", lambda: _logging(callbacks.ThroughputMonitor(lambda batch: len(batch["y"]))))
 add("ModelPruning", lambda: _called_back(_pruning), resumes=False)
 add("StochasticWeightAveraging", lambda: _called_back(_averaging), resumes=False)
 add("averaging with batch norm", lambda: _called_back(_averaging, _with_batch_norm), True, resumes=False)
