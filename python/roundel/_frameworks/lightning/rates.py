@@ -108,7 +108,7 @@ def _on_own(comparison: Callable[[Any, Any], Any]) -> Any:
     return lambda left, right: comparison(left.own, getattr(right, "own", right))
 
 
-class _Shown(_Float):  # type: ignore[misc]
+class _Shown(_Float):
     """A multiplied rate that carries the user's own through arithmetic.
 
     That tells `group["lr"] *= 0.9`, which has been multiplied, from `group["lr"] = 0.1`, which has not.
@@ -118,7 +118,7 @@ class _Shown(_Float):  # type: ignore[misc]
     _conversions: list[None]  # shared with all that are computed from it
 
     def __new__(cls, scaled: float, own: float, origin: "_Shown | None" = None) -> "_Shown":
-        shown = super().__new__(cls, scaled)
+        shown: _Shown = super().__new__(cls, scaled)
         shown.own, shown._conversions = float(own), [] if origin is None else origin._conversions
         return shown
 
