@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import roundel
+from roundel.spark.common.store import LocalStore
 from support.shards import as_lists, on_ranks, whole
 
 
@@ -140,3 +141,5 @@ def test_int96_keeps_any_year(tmp_path):
     pq.write_table(pa.table({"c": pa.array(counts, pa.timestamp("ns"))}), tmp_path / "a.parquet", **options)
     read = roundel.Shard(tmp_path).to_arrow()["c"].cast(pa.int64())
     assert read.to_pylist() == [count and count // 1000 for count in counts]
+    viewed = LocalStore(tmp_path).get_parquet_dataset(tmp_path).read()["c"]
+    assert viewed[0].as_py().year == 1938

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import roundel
+from support.engines import Connect
 from support.frameworks import MOMENTUM, RATE, START
 
 
@@ -15,6 +16,11 @@ def make_rows(count, seed):
 
 def test_steps_functions_a_second_frame_and_evaluate_equal_arithmetic(framework, engine):
     rows, held, seen = make_rows(9, 0), make_rows(5, 1), []
+    ending = {"epochs": 50, "on_epoch_end": lambda entry: seen.append(entry["epoch"]) or entry["epoch"] == 1}
+    if isinstance(engine, Connect):  # whose workers cannot reach the driver
+        with pytest.raises(ValueError, match="on_epoch_end runs on the driver"):
+            framework.estimator(feature_cols=["x"], label_cols=["y"], **ending).fit(engine.frame([rows]))
+        ending, seen = {"epochs": 2}, [0, 1]
     fitted = framework.estimator(
         feature_cols=["x"],
         label_cols=["y"],
@@ -23,8 +29,7 @@ def test_steps_functions_a_second_frame_and_evaluate_equal_arithmetic(framework,
         postprocess=lambda output: {"twice": output * 2, "is_high": output > 1},
         validation=engine.frame([held[:1], held[1:]]),
         learning_rate=2 * RATE,
-        on_epoch_end=lambda entry: seen.append(entry["epoch"]) or entry["epoch"] == 1,
-        epochs=50,
+        **ending,
         num_proc=2,
         verbose=0,
     ).fit(engine.frame([rows[:2], rows[2:]]))

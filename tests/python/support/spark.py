@@ -37,7 +37,9 @@ class Sessions:
         """Return a session on `master` with these extra settings, starting it if need be."""
         if self._kind != (master, settings, remote):
             self.stop()
-            os.environ["PYSPARK_PYTHON"] = forked_workers.python(forked_workers.SPARK)
+            has_torch = os.environ.get("KERAS_BACKEND") != "tensorflow"
+            python = forked_workers.python(forked_workers.SPARK) if has_torch else sys.executable
+            os.environ["PYSPARK_PYTHON"] = python
             try:
                 self._session = (self._connect if remote else self._start)(master, settings or {})
             finally:

@@ -198,4 +198,7 @@ def parquet_dataset(filesystem: Any, path: str) -> "pq.ParquetDataset":
     if commits.met_a_stream and not paths:
         raise ValueError(f"{path} has nothing that its Spark streaming query has committed")
     source = paths if commits.met_a_stream else path
-    return pq.ParquetDataset(source, filesystem=filesystem, coerce_int96_timestamp_unit=INT96_UNIT)
+    opened = functools.partial(pq.ParquetDataset, source, filesystem=filesystem)
+    dataset = opened(coerce_int96_timestamp_unit=INT96_UNIT)
+    is_late = any(may_be_late(first.metadata.created_by) for first in dataset.fragments[:1])
+    return opened() if is_late else dataset

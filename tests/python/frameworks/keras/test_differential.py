@@ -37,6 +37,7 @@ class Batches(keras.utils.PyDataset):
 @functools.cache
 def by_keras(name, workers):
     model, callbacks = make(name)
+    model.train_function = None  # TensorFlow cannot trace one again for batches of another kind
     data = {"x": Batches(same_batches.batches(workers)), "validation_data": Batches([HELD])}
     return model, model.fit(**data, epochs=EPOCHS, callbacks=callbacks, shuffle=False, verbose=0).history
 

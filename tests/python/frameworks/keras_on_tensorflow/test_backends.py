@@ -10,7 +10,7 @@ import pytest
 from support.keras_workers import environment
 
 TESTS = Path(__file__).parents[2]
-ALL = "not test_estimators or keras-local or keras-spark"
+ALL = "not suite or keras-local or keras-spark"
 QUICK = "keras_api or keras-local or text_vectorization or subclassed or own_step or format_1"
 
 
