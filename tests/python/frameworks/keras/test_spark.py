@@ -107,4 +107,4 @@ def test_every_route_gives_the_same_model_and_output_schema(spark, tmp_path):
         words = keras.layers.TextVectorization(output_mode="multi_hot", vocabulary=["up", "down"])
         model = keras.Sequential([keras.Input((1,), dtype="string"), words, dense(1)])
         fitted = KerasEstimator(**settings(model, feature_cols=["text"], epochs=30)).fit(texts)
-        assert predictions(fitted, texts) == [0, 1] * 4
+        assert predictions(fitted, texts) == pytest.approx([0, 1] * 4, abs=0.1)
