@@ -6,6 +6,7 @@ OLDEST ?= .venv-oldest
 # Many tests wait for a deadline, so there is one process more than there are cores.
 JOBS ?= $(shell expr $$(nproc) + 1)
 CHAOS_SEEDS ?= 0:200
+ELASTIC_SEEDS ?= 0:500
 FUZZ_TARGETS ?= messages framing listener caller address column stream
 FUZZ_RUNS ?= 5000
 FUZZ_SEED ?= 1
@@ -138,6 +139,7 @@ fuzz: build/address/build.ninja
 chaos: build
 	@scripts/require sshd namespaces
 	CHAOS_SEEDS=$(CHAOS_SEEDS) $(BIN)/python -m pytest tests/python/faults/test_faults.py::test_chaos
+	ELASTIC_SEEDS=$(ELASTIC_SEEDS) $(BIN)/python -m pytest -n 4 tests/python/faults/test_elastic_chaos.py
 
 soak: build
 	SOAK_COLLECTIVES=1000000 $(BIN)/python -m pytest tests/python/faults/test_endurance.py

@@ -37,6 +37,8 @@ SCRIPTS = {
     "ray_data": ["ray_data.py"],
     "vineyard_memory": ["vineyard_memory.py"],
     "failures": ["failures.py"],
+    "virtual_workers": ["virtual_workers.py"],
+    "recovery": ["recovery.py"],
 }
 IN_OLDEST = ["vineyard_memory"]  # these need packages that only the oldest environment has
 EXECUTABLES = {

@@ -18,7 +18,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from roundel._elastic import Refused
 from roundel._fit.parameters.fields import Parameterized, parameters_of
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -111,7 +110,7 @@ class Reference:
             yield f"The names of {_link(other)}" + (", with these added or replaced." if members else ".")
         members, shared = self._claim(name, members)
         yield from shared
-        classes = [each for each, value in members.items() if _needs_a_section(value)]
+        classes = [each for each, value in members.items() if inspect.isclass(value)]
         yield "\n".join(self._item(name, each, members[each]) for each in members if each not in classes)
         # What classes share is described under their base, or else under torch's.
         for each in sorted(classes, key=lambda each: (len(_own_bases(members[each])), "Torch" not in each)):
@@ -199,10 +198,6 @@ def _is_ours(value: Any) -> bool:
 
 def _own_bases(cls: type[Any]) -> list[type[Any]]:
     return [base for base in cls.__mro__ if _is_ours(base)]
-
-
-def _needs_a_section(value: Any) -> bool:
-    return inspect.isclass(value) and not issubclass(value, Refused)
 
 
 def _function_of(value: Any) -> Any:

@@ -19,6 +19,7 @@ _MOVED = {
     "roundel._engine.api": "roundel",
     r"roundel._runtime.collectives.\w+": "roundel._comm.collectives",
     "roundel._runtime": "roundel._comm",
+    r"roundel._comm.\w+(?=:(rank|size)$)": "roundel._comm.place",
     "roundel.ray._api": "roundel.ray",
     "roundel.spark._api": "roundel.spark",
     "roundel.vineyard._write": "roundel.vineyard",
@@ -57,7 +58,7 @@ class Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         for old, new in _MOVED.items():
-            module = re.sub(rf"^{old}\b", new, module)
+            module = re.sub(rf"^{old}\b", new, f"{module}:{name}").partition(":")[0]
         found, known = super().find_class(module, name), self._known
         if module.startswith("cloudpickle.") and name == "_class_setstate":
             return lambda kind, state: None if kind in known else found(kind, state)

@@ -3,8 +3,9 @@
 from roundel._comm import collectives as _collectives
 from roundel._comm.collectives import *  # noqa: F403
 from roundel._comm.objects import allgather_object, broadcast_object
+from roundel._comm.place import rank, size
 from roundel._comm.registration import add_process_set, remove_process_set
-from roundel._comm.session import cross_rank, cross_size, is_initialized, local_rank, local_size, rank, size
+from roundel._comm.session import cross_rank, cross_size, is_initialized, local_rank, local_size
 from roundel._comm.state import init, shutdown
 from roundel._comm.timeline import start_timeline, stop_timeline
 from roundel._errors import HorovodInternalError

@@ -180,6 +180,14 @@ void bind_batches(nb::module_& module) {
            "rows"_a, "entries"_a, "maker"_a, "plan"_a, "seed"_a.none(), "progress"_a)
       .def("__iter__", [](nb::object self) { return self; })
       .def("__next__", &Batches::next);
+  module.def(
+      "rows_of_step",
+      [](const std::shared_ptr<data::PackedRows>& rows, const data::BatchPlan& plan,
+         std::optional<std::uint64_t> seed, std::int64_t step) {
+        data::Cursor cursor(rows, seed, static_cast<std::size_t>(plan.rows_before(step)));
+        return cursor.next_numbers(static_cast<std::size_t>(plan.rows_at(step)));
+      },
+      "rows"_a, "plan"_a, "seed"_a.none(), "step"_a);
 }
 
 }  // namespace roundel::bindings

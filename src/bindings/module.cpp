@@ -6,6 +6,7 @@ NB_MODULE(_core, module) {
   roundel::bindings::bind_errors();
   roundel::bindings::bind_net(module);
   roundel::bindings::bind_process_set(module);
+  roundel::bindings::bind_tree_sum(module);
   roundel::bindings::bind_group(module);
   roundel::bindings::bind_background(module);
   auto data = module.def_submodule("data");

@@ -104,9 +104,12 @@ void Cursor::advance() {
   if (++next_span_ < spans_.size()) read_ahead();
 }
 
+std::size_t Cursor::place_at(std::size_t position) const {
+  return seed_ ? load<std::uint32_t>(window_->order.data(), static_cast<std::int64_t>(position)) : position;
+}
+
 const std::byte* Cursor::row_at(std::size_t position) const {
-  const std::size_t row =
-      seed_ ? load<std::uint32_t>(window_->order.data(), static_cast<std::int64_t>(position)) : position;
+  const std::size_t row = place_at(position);
   return window_->base +
          (window_->starts != nullptr ? window_->starts[row] : row * rows_->layout().fixed_bytes());
 }
@@ -129,6 +132,21 @@ RowList Cursor::next(std::size_t count) {
   for (std::size_t i = done; i < count; ++i) batch_[i] = row_at(position_ + i - done);
   position_ += count - done;
   return batch_;
+}
+
+std::vector<std::size_t> Cursor::next_numbers(std::size_t count) {
+  std::vector<std::size_t> firsts{0};  // Of each block.
+  for (const PackedRows::Block& block : rows_->blocks()) firsts.push_back(firsts.back() + block.rows);
+  std::vector<std::size_t> numbers(count);
+  for (std::size_t& number : numbers) {
+    while (!is_ready(1)) advance();
+    number = place_at(position_++);
+    if (rows_->file() == nullptr) continue;
+    const std::uint32_t* block = &block_order_[spans_[next_span_ - 1].first_block];
+    for (; number >= rows_->blocks()[*block].rows; ++block) number -= rows_->blocks()[*block].rows;
+    number += firsts[*block];
+  }
+  return numbers;
 }
 
 void Cursor::prefetch() const {

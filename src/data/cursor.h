@@ -30,6 +30,9 @@ class Cursor {
   /// The next `count` rows, valid until the next call.
   RowList next(std::size_t count);
 
+  /// In place of next(): where those rows stood when they were packed, counted from 0.
+  std::vector<std::size_t> next_numbers(std::size_t count);
+
   /// Whether next(count) can return without waiting for the disk or for a shuffle.
   bool is_ready(std::size_t count) const { return count <= window_->rows - position_; }
 
@@ -52,6 +55,7 @@ class Cursor {
     std::size_t rows;
   };
 
+  std::size_t place_at(std::size_t position) const;
   const std::byte* row_at(std::size_t position) const;
   void plan_windows();
   void read_ahead();

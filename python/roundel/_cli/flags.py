@@ -1,30 +1,9 @@
 """The flags of `roundel run`, which are those of `horovodrun`."""
 
 import argparse
-from typing import Any
 
-from roundel import __version__, _elastic
+from roundel import __version__
 from roundel._cli import settings
-
-_ELASTIC = (
-    "--host-discovery-script",
-    "--min-np",
-    "--min-num-proc",
-    "--max-np",
-    "--max-num-proc",
-    "--slots-per-host",
-    "--reset-limit",
-    "--blacklist-cooldown-range",
-    "--elastic-timeout",
-)
-
-
-class _RefuseElastic(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *details: Any, **_: Any) -> None:
-        try:
-            _elastic.refuse(details[-1])
-        except NotImplementedError as refusal:
-            parser.error(str(refusal))
 
 
 def _count(text: str) -> int:
@@ -74,6 +53,21 @@ def make_parser(program: str) -> argparse.ArgumentParser:
         help="the interfaces to use between hosts; repeat the flag, or separate them by commas",
     )
 
+    add = parser.add_argument_group("elastic jobs, which either of the first two flags makes").add_argument
+    add("--host-discovery-script", metavar="COMMAND", help="prints host:slots lines, and is run every second")
+    add("--min-np", "--min-num-proc", type=_count, metavar="N", help="the fewest ranks; by default -np")
+    add("--max-np", "--max-num-proc", type=_count, metavar="N", help="the most; by default all the slots")
+    add("--slots-per-host", "--slots", type=_count, metavar="N", help="for a host that the script gives none")
+    add("--reset-limit", type=settings.whole, metavar="N", help="how often the ranks may change")
+    add("--elastic-timeout", type=settings.positive, metavar="N", help="seconds to wait for the fewest (600)")
+    add(
+        "--blacklist-cooldown-range",
+        type=settings.positive,
+        nargs=2,
+        metavar=("LEAST", "MOST"),
+        help="the seconds for which a failure bans a host; by default, for ever",
+    )
+
     add = parser.add_argument_group("output").add_argument
     add("--output-filename", metavar="DIR", help="also write DIR/rank.N/stdout and stderr")
     add("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true", help="time each line")
@@ -88,6 +82,4 @@ def make_parser(program: str) -> argparse.ArgumentParser:
         without_effect.add_argument(flag, action="store_true")
     for flag in ("--mpi-args", "--binding-args"):
         without_effect.add_argument(flag, metavar="TEXT")
-
-    parser.add_argument(*_ELASTIC, action=_RefuseElastic, nargs="*", help=argparse.SUPPRESS)
     return parser

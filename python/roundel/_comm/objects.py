@@ -5,6 +5,7 @@ import pickle
 import struct
 from typing import Any, TypeVar
 
+from roundel import _core
 from roundel._comm import session
 from roundel._comm.calls import Call, Kind
 from roundel._comm.process_sets import ProcessSet, global_process_set, native_of, root_of
@@ -23,9 +24,13 @@ def broadcast_object(
     obj: T, root_rank: int = 0, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> T:
     """Return the root's object on every member. What the others pass is ignored."""
-    native = native_of(process_set)
+    return broadcast_over(native_of(process_set), obj, root_rank, session.rank() == root_rank, name)
+
+
+def broadcast_over(
+    native: _core.ProcessSet, obj: T, root_rank: int, is_root: bool, name: str | None = None
+) -> T:
     call = Call(Kind.BROADCAST, name=name, root=root_of(root_rank))
-    is_root = session.rank() == root_rank
     pickled, error = _pickle(obj) if is_root else (b"", None)
     length = bytearray(_LENGTH.pack(len(pickled)))
     native.run(call, [length], [length], None)

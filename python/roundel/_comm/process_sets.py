@@ -82,6 +82,16 @@ registered: dict[int | None, list[ProcessSet]] = {}
 natives: dict[int | None, _core.ProcessSet] = {}
 
 
+class Refusal:
+    """Stands in for the core's handle of a set whose collectives cannot be called at present."""
+
+    def __init__(self, kind: type[Exception], reason: str) -> None:
+        self._kind, self._reason = kind, reason
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise self._kind(self._reason)
+
+
 def native_of(process_set: ProcessSet) -> _core.ProcessSet:
     return natives.get(process_set.process_set_id) or refuse(process_set)
 

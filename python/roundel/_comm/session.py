@@ -3,14 +3,27 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Hashable
+from typing import Any
 
 from roundel import _core
 
 
 @dataclasses.dataclass
+class Shown:
+    """What the user's code is told in place of the group's own numbers. See place.py."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+
+
+@dataclasses.dataclass
 class Session:
     group: _core.Group
+    shown: Shown | None = None
     dynamic_sets: bool = False
+    listed_sets: list[Any] = dataclasses.field(default_factory=list)  # that `init` was given
     timeline_allowed: bool = False
     joins: int = 0
     # How many things of each kind were made, so that ranks which make them alike name them alike.
@@ -34,23 +47,21 @@ def is_initialized() -> bool:
 
 
 def rank() -> int:
-    """Return this process's number in the job, from 0."""
     return current().group.rank
 
 
 def size() -> int:
-    """Return the number of ranks in the job."""
     return current().group.size
 
 
 def local_rank() -> int:
     """Return this process's position among the ranks on its host."""
-    return current().group.local_rank
+    return (current().shown or current().group).local_rank
 
 
 def local_size() -> int:
     """Return the number of ranks on this host."""
-    return current().group.local_size
+    return (current().shown or current().group).local_size
 
 
 def cross_rank() -> int:

@@ -6,7 +6,7 @@ import dataclasses
 import os
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from roundel import _core
 from roundel._comm import handles, registration, session, timeline
@@ -15,6 +15,7 @@ from roundel._comm.launch import Launch
 from roundel._comm.process_sets import ProcessSet, rank_list
 from roundel._comm.session import (
     Session,
+    Shown,
     cross_rank,
     cross_size,
     is_initialized,
@@ -28,6 +29,7 @@ from roundel._comm.settings import Settings, flag
 from roundel._errors import HorovodInternalError, InitError
 
 __all__ = [
+    "alone",
     "cross_rank",
     "cross_size",
     "finish",
@@ -38,6 +40,7 @@ __all__ = [
     "local_rank",
     "local_size",
     "rank",
+    "reset",
     "set_launch",
     "shutdown",
     "size",
@@ -84,6 +87,9 @@ def init(comm: Iterable[int] | None = None, process_sets: Iterable[ProcessSet] |
         try:
             session.current().dynamic_sets |= dynamic
             registration.register_listed(sets)
+            session.current().listed_sets += [
+                each for each in sets if each not in session.current().listed_sets
+            ]
             if is_new:
                 timeline.start_from_environment()
         except BaseException:
@@ -103,6 +109,17 @@ def shutdown() -> None:
         handles.forget_all()
         for cleanup in reversed(ending.cleanups):
             cleanup()
+
+
+def reset(cause: BaseException) -> None:
+    """In an elastic job, go over to the next group. The sets given to `init` come along, if they fit."""
+    with _lock:
+        old = session.current()
+        group = _next_group(cause)  # while the old one stays, so that no slower rank takes this one for lost
+        shutdown()
+        session.active = Session(group, None, old.dynamic_sets, old.listed_sets)
+        registration.register_world()
+        registration.register_listed([each for each in old.listed_sets if each.ranks[-1] < group.size])
 
 
 def finish(leave: bool = True) -> HorovodInternalError | None:
@@ -128,6 +145,22 @@ def finish(leave: bool = True) -> HorovodInternalError | None:
     return None
 
 
+@contextlib.contextmanager
+def alone(shown: Shown) -> Iterator[None]:
+    """Within this context the process is a job of one rank. Any group that it has waits."""
+    outer = session.active
+    registration.forget_all()
+    session.active = Session(form_group(Launch()), shown)
+    registration.register_world()
+    try:
+        yield
+    finally:
+        shutdown()
+        session.active = outer
+        if outer is not None:
+            registration.register_world()
+
+
 def form_group(launch: Launch) -> _core.Group:
     try:
         return _core.Group(launch, Settings.read(launch))
@@ -136,10 +169,15 @@ def form_group(launch: Launch) -> _core.Group:
 
 
 def _form_job(members: list[int]) -> _core.Group:
-    from roundel._comm.launchers import detect  # most workers are told their launch
+    from roundel._comm import member  # a process that calls no init() starts sooner without these
+    from roundel._comm.launchers import detect
 
+    if member.current() is not None:
+        if members:
+            raise ValueError("comm cannot be given in an elastic job, whose ranks change")
+        return _next_group(None)
     launch = _launch or detect() or Launch()
-    if len(set(members)) != len(members) or not all(0 <= member < launch.size for member in members):
+    if len(set(members)) != len(members) or not all(0 <= each < launch.size for each in members):
         raise ValueError(f"comm needs distinct ranks from 0 to {launch.size - 1}, not {members}")
     launched = form_group(launch)
     if members in ([], list(range(launch.size))):
@@ -148,6 +186,20 @@ def _form_job(members: list[int]) -> _core.Group:
         return _form_part(launched.world(), launch, members)
     finally:
         launched.shutdown()
+
+
+def _next_group(cause: BaseException | None) -> _core.Group:
+    from roundel._comm import member
+
+    own = member.current()
+    assert own is not None
+    while True:
+        try:
+            return form_group(own.meet(cause, admits=True, has_state=own.has_state))
+        except InitError as error:
+            if error.rank is None:
+                raise
+            cause = error
 
 
 def _form_part(launched: _core.ProcessSet, launch: Launch, members: list[int]) -> _core.Group:

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -133,19 +133,21 @@ class Loader:
         run.has_begun = True
         if run is self._latest:
             self._next = (run.epoch + 1, 0)
-        seed = self._seed
-        if seed is not None:
-            seed = core.derive_seed(core.derive_seed(seed, run.epoch), self._rank)
         is_direct = self._transforms is None and self._destination is None
         progress = run.progress if is_direct else core.Progress(run.progress.step)
         batches: Iterator[Any] = core.Batches(
-            self._rows, self._entries, self._maker, self._plan, seed, progress
+            self._rows, self._entries, self._maker, self._plan, self._seed_of(run.epoch), progress
         )
         if self._transforms is not None:
             batches = self._transforms.apply(batches)
         if self._destination is not None:
             batches = self._destination.deliver(batches)
         return batches if is_direct else _counted(batches, run.progress)
+
+    def _seed_of(self, epoch: int) -> int | None:
+        return (
+            None if self._seed is None else core.derive_seed(core.derive_seed(self._seed, epoch), self._rank)
+        )
 
     @property
     def batch_sampler(self) -> SimpleNamespace:
@@ -209,11 +211,20 @@ class Loader:
 
     def rows_by_step(self) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]:
         """The rows in each step's batch on this rank, and on all ranks together."""
-        mine, total = np.zeros(len(self), np.int64), np.zeros(len(self), np.int64)
-        self._plan.add_rows_to(mine)
-        for rank in range(len(self._counts)):
-            core.BatchPlan(self._counts, rank, *self._batching).add_rows_to(total)
-        return mine, total
+        return rows_of_ranks(self, [self._rank]), rows_of_ranks(self, range(len(self._counts)))
+
+
+def rows_of_ranks(loader: Loader, ranks: Iterable[int]) -> npt.NDArray[np.int64]:
+    """The rows that these ranks together have in each step."""
+    total = np.zeros(len(loader), np.int64)
+    for rank in ranks:
+        core.BatchPlan(loader._counts, rank, *loader._batching).add_rows_to(total)
+    return total
+
+
+def rows_of_step(loader: Loader, epoch: int, step: int) -> list[int]:
+    """Where in the shard the rows of one batch are."""
+    return core.rows_of_step(loader._rows, loader._plan, loader._seed_of(epoch), step)
 
 
 def _counted(batches: Iterator[Any], progress: core.Progress) -> Iterator[Any]:

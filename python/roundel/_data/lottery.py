@@ -106,7 +106,7 @@ class Lottery:
         return (slice(*ends) for ends in pairwise([*range(start, stop, self._run_rows), stop]))
 
     def draw(self, leaves: list[Leaf], seed: int, winners: int) -> Steps[None]:
-        yield from self._deal_lots(leaves, seed)
+        yield from self.deal_lots(leaves, seed)
         yield from self._find_highest(winners)
 
     def draw_groups(self, leaves: list[Leaf], seed: int, winners: int) -> Steps[None]:
@@ -120,7 +120,14 @@ class Lottery:
         """Which of these rows, counted on this rank, have been drawn."""
         return np.concatenate([self._lots[run] <= self._highest for run in self._runs(start, stop)])
 
-    def _deal_lots(self, leaves: list[Leaf], seed: int) -> Steps[None]:
+    def lots(self, start: int, stop: int) -> Words:
+        return self._lots[start:stop]
+
+    def runs(self) -> Iterator[Words]:
+        """All the lots, a bounded number at a time."""
+        return (self._lots[run] for run in self._runs(0, self._rows))
+
+    def deal_lots(self, leaves: list[Leaf], seed: int) -> Steps[None]:
         # Each run's distinct rows; and for each row, its place among those and its copy's number in the run.
         distinct, marks = self._words_by_row(3), self._words_by_row()
         runs = list(self._runs(0, self._rows))
@@ -150,8 +157,8 @@ class Lottery:
         for bits in _HISTOGRAM_BITS:
             shift -= bits
             counts = np.zeros(1 << bits, np.int64)
-            for run in self._runs(0, self._rows):
-                bins = (self._lots[run] - np.uint64(lowest)) >> np.uint64(shift)  # Lower lots wrap around.
+            for lots in self.runs():
+                bins = (lots - np.uint64(lowest)) >> np.uint64(shift)  # Lower lots wrap around.
                 counts += np.bincount(bins[bins < len(counts)].view(np.int64), minlength=len(counts))
             if self._contents.peers.size > 1:
                 yield None

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
 import pyarrow as pa
 
 from roundel._data.admit import batch_of, problem_of
@@ -220,9 +221,23 @@ def apply_to_shard(steps: Sequence[Step], shard: Shard) -> Shard:
 
 
 def _made(like: Shard, steps: Steps[Contents]) -> Shard:
-    result = Shard.__new__(Shard)
-    result._contents = like._contents.peers.run(steps)
-    return result
+    return shard_of(like._contents.peers.run(steps))
+
+
+def shard_of(contents: Contents) -> Shard:
+    shard = Shard.__new__(Shard)
+    shard._contents = contents
+    return shard
+
+
+def take_rows(shard: Shard, numbers: Sequence[int]) -> pa.Table:
+    """These of this rank's rows, in this order."""
+    wanted, taken, first = np.sort(np.array(numbers, np.int64)), [], 0
+    for batch in shard._batches():
+        start, stop = wanted.searchsorted([first, first + len(batch)])
+        taken.append(batch.take(wanted[start:stop] - first))
+        first += len(batch)
+    return pa.Table.from_batches(taken).take(wanted.searchsorted(numbers)) if numbers else pa.table({})
 
 
 def profiles_of(shard: Shard) -> Profiles:

@@ -1,7 +1,6 @@
 """Dividing a shard into training and validation rows."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import numpy.typing as npt
@@ -12,9 +11,7 @@ from roundel._data.identity import leaves_to_hash, values_of
 from roundel._data.leaves import Leaf, is_simple
 from roundel._data.lottery import Lottery
 from roundel._data.peers import Steps
-
-if TYPE_CHECKING:
-    from roundel._data.shard import Shard
+from roundel._data.shard import Shard, shard_of
 
 
 def _flag_leaf(contents: Contents, column: str) -> Leaf:
@@ -84,21 +81,19 @@ def split(
 
 
 def split_shard(
-    shard: "Shard",
+    shard: Shard,
     *,
     column: str | None = None,
     fraction: float | None = None,
     seed: int = 0,
     columns: Sequence[str] | None = None,
     group: str | None = None,
-) -> tuple["Shard", "Shard"]:
+) -> tuple[Shard, Shard]:
     """Balanced training and validation shards. Collective.
 
     A `fraction` holds out rows by the seed and by their values in `columns`, which by default are all.
     With a `group` column, rows of one value in that stay together.
     """
-    training, validation = (object.__new__(type(shard)) for _ in range(2))
-    contents = shard._contents
-    steps = split(contents, column, fraction, seed, columns, group)
-    training._contents, validation._contents = contents.peers.run(steps)
+    steps = split(shard._contents, column, fraction, seed, columns, group)
+    training, validation = map(shard_of, shard._contents.peers.run(steps))
     return training, validation

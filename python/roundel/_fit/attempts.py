@@ -8,7 +8,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
@@ -16,12 +16,26 @@ from roundel._errors import WorkerError
 from roundel._fit.fit import Framework, Outcome
 from roundel._fit.plan import Plan
 from roundel._fit.reports.history import Log
-from roundel._fit.reports.progress import Checkpointed, EpochEnded, FileChanged, Progress, Stepped, Stops
+from roundel._fit.reports.progress import (
+    Checkpointed,
+    EpochEnded,
+    FileChanged,
+    Progress,
+    Regrouped,
+    Stepped,
+    Stops,
+)
 from roundel._fit.state import FitState, OtherFit
 
 Attempt = Callable[[Plan, "Receiver"], list[Outcome]]
 OnEpoch = Callable[[dict[str, Any]], object]  # takes an entry of the history, and may return true to stop
-Ended = tuple[list[Outcome], float]  # of the attempt that succeeded, and the seconds that went before it
+Event = Stepped | Checkpointed | EpochEnded | FileChanged
+
+
+class Ended(NamedTuple):
+    outcomes: list[Outcome]  # of the attempt that succeeded
+    lost: float  # the seconds that went before it
+    processes: list[int]  # that an elastic fit has had
 
 
 class Receiver(contextlib.ExitStack):
@@ -36,19 +50,25 @@ class Receiver(contextlib.ExitStack):
         self._epochs_heard = len(plan.start.history)
         self._good_epochs = plan.stored_epochs
         self._log: Log | None = None
-        self._progress = Progress(None if plan.open_ended else plan.epochs, plan.show_progress)
+        self.progress = Progress(None if plan.open_ended else plan.epochs, plan.show_progress)
         if file and (folder := file.store.get_logs_path(file.run_id)) and Log.is_available():
             self._log = Log(file.store, folder, plan.first_epoch)
-        self.callback(self._progress.close)
+        self.callback(self.progress.close)
 
-    def on_event(self, rank: int, event: Stepped | Checkpointed | EpochEnded | FileChanged | Stops) -> bool:
-        if not isinstance(event, Stops):
+    def on_event(self, rank: int, event: Event | Regrouped | Stops) -> bool:
+        if isinstance(event, EpochEnded) and event.entry["epoch"] < self._epochs_heard:  # from a new leader
+            event = Checkpointed(event.checkpoint)
+        if isinstance(event, Regrouped):
+            if self.progress.processes[-1:] != [event.processes]:
+                self.progress.processes.append(event.processes)
+            self.catch_up(event.history, event.steps)
+        elif not isinstance(event, Stops):
             self._take(event)
         if isinstance(event, EpochEnded) and not self._stops:
             self._stops = bool(self._on_epoch(copy.deepcopy(event.entry)))
         return self._stops
 
-    def _take(self, event: Stepped | Checkpointed | EpochEnded | FileChanged) -> None:
+    def _take(self, event: Event) -> None:
         if isinstance(event, FileChanged):
             assert self._file
             self._file.write_beside(event.name, event.contents, self._good_epochs)
@@ -61,7 +81,7 @@ class Receiver(contextlib.ExitStack):
             with self._file.writing(self._good_epochs):
                 self._log.add(event.entry)
         if not isinstance(event, Checkpointed):
-            self._progress.show(event)
+            self.progress.show(event)
 
     def catch_up(self, history: Sequence[dict[str, Any]], steps: int) -> None:
         """Report the epochs whose events were lost."""
@@ -178,7 +198,7 @@ def _with_restarts(attempt: Attempt, framework: Framework, on_epoch: OnEpoch, pl
                 raise ValueError(f"cannot restart the fit, which has changed since it began: {difference}")
             raise OtherFit(difference)
         receiver.finish(outcomes[0])
-    return outcomes, lost
+    return Ended(outcomes, lost, receiver.progress.processes)
 
 
 def _say(plan: Plan, text: str) -> None:

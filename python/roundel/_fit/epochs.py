@@ -1,6 +1,7 @@
 """Epochs of any length, cut from an endless series of passes over the rows."""
 
 import copy
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -37,6 +38,21 @@ class Place(NamedTuple):
     order: str | None = None  # a hash of which row lies where, if it was taken: the same goes for it
 
 
+def batches_from(loader: Loader, passes: int, step: int) -> Batches:
+    loader.load_state_dict(loader.state_dict() | {"epoch": passes, "step": step})
+    return iter(loader)
+
+
+class _Timer:
+    seconds = 0.0
+
+    def __enter__(self) -> None:
+        self._began = time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds += time.perf_counter() - self._began
+
+
 class Passes:
     """Each pass takes every row once, whether or not an epoch ends in the middle of it.
 
@@ -56,13 +72,10 @@ class Passes:
     ) -> None:
         self.loader = loader
         self.steps = steps_per_epoch or len(loader)
-        mine, total = loader.rows_by_step()
-        self.rows_by_step: list[int] = mine.tolist()
+        self.rows_by_step, self._totals, self._windows = self._measure()
         self.rows_taken = 0  # by all ranks
-        self.seconds = 0.0  # spent on making batches
-        self._totals: list[int] = total.tolist()
+        self.timed = _Timer()  # while batches are made
         self._passes, self._step = start.passes, start.step
-        self._windows: int = sum(allgather_object(shuffle_window(loader)))
         self._order = order
         same_rows = start.windows == self._windows and start.order in (None, order)
         same_steps = same_rows and start.pass_steps == len(loader)
@@ -83,24 +96,28 @@ class Passes:
 
     def deliver_with(self, deliver: Callable[[Batches], Batches]) -> None:
         """Put the batches through `deliver`, which may read ahead."""
+        self._deliver, self._batches = deliver, None
 
-        def one_by_one(batches: Batches) -> Batches:
-            return (next(deliver(iter([batch]))) for batch in batches)
+    @property
+    def position(self) -> int:
+        """The steps before the next, over all passes."""
+        return self._passes * len(self._totals) + self._step
 
-        can_run_ahead = self._functions is None or self._functions.can_run_ahead
-        self._deliver, self._batches = deliver if can_run_ahead else one_by_one, None
+    def fewest_rows(self) -> tuple[str, list[int]]:
+        """Return who takes this process's smallest batches, and their sizes."""
+        return f"rank {rank()} of {size()}", self.rows_by_step
 
     def description(self) -> Description:
         """Return the shapes and dtypes of a batch that has rows. Collective."""
         if not any(known := allgather_object(self._description)):
-            rows = self.rows_by_step[0]
+            rows = self._first_rows()
             known = allgather_object(describe(self.peek(), rows) if rows else None)
         return next(filter(None, known))
 
     def peek(self) -> dict[str, Any]:
         """Return the first batch of the current pass."""
         self._batches = None
-        first = next(self._open(0))
+        first = next(batches_from(self.loader, self._passes, 0))
         return first if self._functions is None else next(self._functions.over([first]))
 
     def stand_in(self) -> dict[str, Any] | None:
@@ -113,6 +130,9 @@ class Passes:
 
     def place(self) -> Place:
         return Place(self._passes, self._step, len(self.loader), self._windows, self._order)
+
+    def skip(self, steps: int) -> None:
+        self._passes, self._step = divmod(self.position + steps, len(self._totals))
 
     def rewind(self) -> None:
         """Start the next epoch at the first row."""
@@ -134,23 +154,42 @@ class Passes:
         """Yield each batch of the next epoch."""
         done, self.steps_done = self.steps_done, 0
         for _ in range(done, self.steps):
-            began = time.perf_counter()
-            if self._batches is None:
-                batches = self._open(self._step)
-                if self._functions is not None:
-                    batches = self._functions.over(batches, self._passes * len(self._totals) + self._step)
-                self._batches = self._deliver(batches)
-                del batches
-            batch, rows, total = next(self._batches), self.rows_by_step[self._step], self._totals[self._step]
-            if self._description is None and rows and not (self._functions and self._functions.augments):
-                self._description = describe(batch, rows)
+            batch, rows, total = self._take(), self.rows_by_step[self._step], self._totals[self._step]
             self._step += 1
             if self._step == len(self._totals):
-                self._passes, self._step, self._batches = self._passes + 1, 0, None
+                self._passes, self._step = self._passes + 1, 0
+                self._end_pass()
             self.rows_taken += total
-            self.seconds += time.perf_counter() - began
             yield Batch(batch, rows, weight_of(rows, total))
 
-    def _open(self, step: int) -> Batches:
-        self.loader.load_state_dict(self.loader.state_dict() | {"epoch": self._passes, "step": step})
-        return iter(self.loader)
+    def _measure(self) -> tuple[list[int], list[int], int]:
+        """Return each step's rows here and on all ranks, and the `windows` of a place."""
+        mine, total = self.loader.rows_by_step()
+        return mine.tolist(), total.tolist(), sum(allgather_object(shuffle_window(self.loader)))
+
+    def _first_rows(self) -> int:
+        return self.rows_by_step[0]
+
+    def _take(self) -> Any:
+        with self.timed:
+            if self._batches is None:
+                batches, functions = batches_from(self.loader, self._passes, self._step), self._functions
+                if functions is not None:
+                    batches = functions.over(
+                        batches, zip(itertools.repeat(rank()), itertools.count(self.position))
+                    )
+                can_run_ahead = functions is None or functions.can_run_ahead
+                self._batches = self._deliver(batches) if can_run_ahead else self._one_by_one(batches)
+            return self._described(next(self._batches), self.rows_by_step[self._step])
+
+    def _end_pass(self) -> None:
+        self._batches = None
+
+    def _one_by_one(self, batches: Batches) -> Batches:
+        deliver = self._deliver
+        return batches if deliver is iter else (next(deliver(iter([batch]))) for batch in batches)
+
+    def _described(self, batch: dict[str, Any], rows: int) -> dict[str, Any]:
+        if self._description is None and rows and not (self._functions and self._functions.augments):
+            self._description = describe(batch, rows)
+        return batch

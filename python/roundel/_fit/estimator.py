@@ -2,20 +2,23 @@
 
 import dataclasses
 import functools
+import os
 import secrets
 import time
 import uuid
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 import pyarrow as pa
 
+from roundel._comm.compression import Compression
 from roundel._data.held_out import HELD_OUT
 from roundel._data.schema import choose
 from roundel._fit import attempts, transformation
 from roundel._fit.attempts import Receiver
-from roundel._fit.fit import Framework, Outcome, fit_on_worker
+from roundel._fit.fit import Framework, Outcome
 from roundel._fit.parameters import checks
 from roundel._fit.parameters.archive import Saveable
 from roundel._fit.parameters.fields import parameter, parameters_of, replaced, without_effect
@@ -23,8 +26,10 @@ from roundel._fit.plan import Plan
 from roundel._fit.prediction.learnt import parameters_from
 from roundel._fit.prediction.model import Model
 from roundel._fit.preprocess import Preprocess
+from roundel._fit.replay import replay_on_worker
 from roundel._fit.reports import timing, tracking
 from roundel._fit.second_frame import open_second
+from roundel._fit.shell import fit_on_worker
 from roundel._fit.state import FitState
 from roundel._fit.stores import parquet
 from roundel._fit.stores.run_folder import CheckpointFile, as_store
@@ -39,10 +44,13 @@ ModelT = TypeVar("ModelT", bound=Model)
 Self = TypeVar("Self")
 
 _SEEDS = 2**63
+_RESTARTS = 3  # of an elastic fit on an engine that cannot change a running job
 _HANDED_ON = (  # to the model
     *("transformation_fn", "transform_input", "postprocess", "label_shapes", "label_dtypes"),
     *("sample_weight_col", "use_gpu", "memory_limit", "storage_options"),
 )
+
+_drawn_seeds: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by estimator, for `replay`
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -51,7 +59,8 @@ class Estimator(Saveable, Generic[FrameworkT, ModelT]):
 
     _run_prefix: ClassVar[str]
 
-    num_proc: int | None = parameter("the number of workers; by default the engine's choice")
+    num_proc: Any = parameter("the number of workers, by default the engine's; (least, most) is elastic")
+    virtual_workers: int | None = parameter("train as so many workers would, on any number of processes")
     backend: Any = parameter("a SparkBackend or a RayBackend, in place of num_proc", saved=False)
     store: Any = parameter("a Store or a path, where a checkpoint is kept after each epoch", saved=False)
     run_id: str | None = parameter("the run's name in the store; the same fit resumes from its checkpoint")
@@ -113,7 +122,32 @@ class Estimator(Saveable, Generic[FrameworkT, ModelT]):
         Bad parameters and bad data raise `ValueError`; a failure on a worker raises `WorkerError`.
         The model and the optimizer that the estimator was given are not changed.
         """
-        return self._with_model()._fit(df)
+        return self._with_model()._fit(df, functools.partial(_drawn_seeds.__setitem__, self))
+
+    def replay(self, df: Any, step: int) -> pa.Table:
+        """Return the rows that a fit on `df` takes in one step, which counts from 1 over all epochs.
+
+        It needs the fit's `random_seed`, or with `virtual_workers` this estimator's last fit.
+        """
+        seed = (
+            _drawn_seeds.get(self)
+            if self.random_seed is None and self._plan("").virtual_workers
+            else self.random_seed
+        )
+        if seed is None:
+            raise ValueError("replay needs the random_seed of the fit")
+        same = dataclasses.replace(self, random_seed=seed, store=None, warm_start=False)._with_model()
+        plan, number = same._plan(self._run_prefix), checks.whole("step", step) - 1
+        source, held_out, columns = same._open(df, plan)
+        if held_out is None and (plan.virtual_workers or not source.engine.divides_by_bytes):
+            columns = None
+        find = functools.partial(replay_on_worker, plan=plan, step=number)
+        workers = dataclasses.replace(same._workers(plan), is_elastic=False)
+        by_rank = run_job(
+            find, _joined(source, held_out, columns), workers, same._shard(plan, held_out, columns)
+        )
+        rows = pa.concat_tables(filter(len, by_rank))
+        return rows.drop_columns([HELD_OUT]) if held_out else rows
 
     def _with_model(self: Self) -> Self:
         """Return an equal estimator that has whatever the driver must know of a `model` function."""
@@ -122,11 +156,8 @@ class Estimator(Saveable, Generic[FrameworkT, ModelT]):
     def _try_one_batch(self, plan: Plan, source: Source) -> None:
         """Refuse a model that cannot take its batches, if that can be seen at little cost."""
 
-    def _fit(self, df: Any) -> ModelT:
-        began, run_id = time.monotonic(), self.run_id
-        if run_id is None:
-            run_id = f"{self._run_prefix}_{int(time.time())}_{uuid.uuid4().hex[:8]}"
-        plan = self._plan(run_id)
+    def _open(self, df: Any, plan: Plan) -> tuple[Source, Source | None, Any]:
+        """Return the frame, any second one for validation, and the columns that the fit reads."""
         source = open_frame(df, self.backend, self.storage_options)
         if (schema := source.schema) is None:
             raise ValueError("the data has zero rows")
@@ -145,31 +176,58 @@ class Estimator(Saveable, Generic[FrameworkT, ModelT]):
                 "validation names a column if it is a string: give a second frame's path in a list"
             )
         splitting = [] if held_out else [plan.validation, plan.validation_group]
-        columns = choose([*columns, *(name for name in splitting if isinstance(name, str))], schema)
-        balance = True if plan.validation is None else None
-        shard = ShardOptions([*columns, *([HELD_OUT] if held_out else [])], balance, self.memory_limit)
+        return (
+            source,
+            held_out,
+            choose([*columns, *(name for name in splitting if isinstance(name, str))], schema),
+        )
+
+    def _shard(self, plan: Plan, held_out: Source | None, columns: list[str] | None) -> ShardOptions:
+        balance = True if plan.validation is None and not plan.virtual_workers else None
+        return ShardOptions(
+            [*columns, HELD_OUT] if held_out and columns else columns, balance, self.memory_limit
+        )
+
+    def _workers(self, plan: Plan, count_gpus: Callable[[], int] = lambda: 0) -> Workers:
+        least, most = self.num_proc if plan.is_elastic else (1, plan.virtual_workers)
+        count = None if plan.is_elastic else self.num_proc
+        return Workers(count, plan.use_gpu, count_gpus, plan.repeatable, int(least), most, plan.is_elastic)
+
+    def _fit(self, df: Any, note_seed: Callable[[int], None]) -> ModelT:
+        began, run_id = time.monotonic(), self.run_id
+        if run_id is None:
+            run_id = f"{self._run_prefix}_{int(time.time())}_{uuid.uuid4().hex[:8]}"
+        plan = self._plan(run_id)
+        source, held_out, columns = self._open(df, plan)
+        schema, shard = source.schema, self._shard(plan, held_out, columns)
         if plan.asks_driver and not source.engine.reaches_driver(source):
             raise ValueError(
                 "on_epoch_end runs on the driver, which workers cannot reach under Spark Connect"
             )
         framework = self._make_framework(plan)
         self._try_one_batch(plan, source)
+        workers = self._workers(plan, framework.count_gpus)
+        if plan.is_elastic and source.engine.offer(source, workers) is None:
+            plan = dataclasses.replace(plan, is_elastic=False, max_restarts=plan.max_restarts or _RESTARTS)
 
         def attempt(plan: Plan, receiver: Receiver) -> list[Outcome]:
             nonlocal source, held_out
             plan.check_schema(schema)
+            note_seed(plan.start.seed)
             engine = source.engine
-            if plan.max_restarts or (plan.warm_start and plan.resume_from):
+            if plan.max_restarts or plan.is_elastic or (plan.warm_start and plan.resume_from):
                 source, held_out = engine.keep(source, columns), held_out and engine.keep(held_out, columns)
             if plan.file and not engine.can_deliver(source, plan.file.is_shared):
                 plan.file.warn_out_of_reach()
-            return run_job(
+            first, *others = run_job(
                 functools.partial(fit_on_worker, plan=plan, framework=framework),
-                engine.join(source, held_out, columns) if held_out else source,
-                Workers(self.num_proc, plan.use_gpu, framework.count_gpus, plan.repeatable),
+                _joined(source, held_out, columns),
+                dataclasses.replace(workers, repeatable=plan.repeatable, is_elastic=plan.is_elastic),
                 shard,
                 on_event=receiver.on_event,
             )
+            assert first is not None
+            return [first, *(first.others[1:] or filter(None, others))]
 
         given = {name: getattr(self, name) for name in parameters_of(type(self))}
         with tracking.tracked(
@@ -181,11 +239,11 @@ class Estimator(Saveable, Generic[FrameworkT, ModelT]):
                     log(entry)
                 return self.on_epoch_end and self.on_epoch_end(entry)
 
-            outcomes, lost = attempts.run(attempt, plan, framework, on_epoch)
+            outcomes, lost, processes = attempts.run(attempt, plan, framework, on_epoch)
         if plan.show_progress:
             before = timing.HAND_OFF if source.engine.prepares_rows_first else timing.START_UP
             times = [outcome.times for outcome in outcomes]
-            print(timing.describe(times, outcomes[0].rows, time.monotonic() - began, lost, before))
+            print(timing.describe(times, outcomes[0].rows, time.monotonic() - began, lost, before, processes))
         shared = {name: getattr(self, name) for name in _HANDED_ON} | parameters_from(plan, outcomes)
         return self._make_model(framework, outcomes[0].result, schema, run_id=run_id, **shared)
 
@@ -215,10 +273,17 @@ class Estimator(Saveable, Generic[FrameworkT, ModelT]):
         return checks.names("label_cols", self.label_cols)
 
     def _plan(self, run_id: str) -> Plan:
-        if self.num_proc is not None:
-            checks.whole("num_proc", self.num_proc)
-            if self.backend is not None:
-                raise ValueError("give num_proc or backend, not both")
+        virtual_workers, is_elastic = checks.workers(self.num_proc, self.virtual_workers)
+        if self.num_proc is not None and self.backend is not None and not is_elastic:
+            raise ValueError("give num_proc or backend, not both")
+        if virtual_workers and not self.shuffle:
+            raise ValueError("virtual_workers orders the rows by their values, so shuffle cannot be False")
+        if virtual_workers and getattr(self, "gradient_compression", None) not in (None, Compression.none):
+            raise ValueError(
+                "virtual_workers cannot be used with gradient_compression, which rounds by process"
+            )
+        threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+        threads = threads if threads.isdecimal() and int(threads) else "1"
         transformation.check_transform_input(self.transform_input)
         weight = self.sample_weight_col
         if weight is not None and not isinstance(weight, str):
@@ -267,8 +332,18 @@ class Estimator(Saveable, Generic[FrameworkT, ModelT]):
             use_gpu=None if self.use_gpu is None else bool(self.use_gpu),
             checkpoint_steps=checks.optional_whole("checkpoint_every_n_steps", self.checkpoint_every_n_steps),
             max_restarts=checks.whole("max_restarts", self.max_restarts, minimum=0),
-            start=FitState(checks.whole("random_seed", seed, minimum=None) % _SEEDS, id=uuid.uuid4().hex),
+            virtual_workers=virtual_workers,
+            is_elastic=is_elastic,
+            start=FitState(
+                checks.whole("random_seed", seed, minimum=None) % _SEEDS,
+                threads=int(threads) if virtual_workers else 0,
+                id=uuid.uuid4().hex,
+            ),
             warm_start=bool(self.warm_start),
             seed_was_given=self.random_seed is not None,
             file=CheckpointFile.of(self.store, run_id),
         )
+
+
+def _joined(source: Source, held_out: Source | None, columns: list[str]) -> Source:
+    return source.engine.join(source, held_out, columns) if held_out else source

@@ -9,7 +9,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,19 +17,22 @@ import pyarrow as pa
 from roundel._comm import collectives, state
 from roundel._comm.objects import broadcast_object
 from roundel._core import data as core
-from roundel._data.identity import fingerprint, placement
+from roundel._data.loader import Loader
 from roundel._data.shard import Shard
 from roundel._errors import HorovodInternalError
-from roundel._fit import encodings, generators, loading
+from roundel._fit import loading
 from roundel._fit.epochs import Passes, Place
 from roundel._fit.plan import Plan
+from roundel._fit.preparing import Prepared
 from roundel._fit.reports import timing
 from roundel._fit.reports.progress import Checkpointed, EpochEnded, FileChanged, Stepped, Stops
 from roundel._fit.state import FitState, History, OtherFit
-from roundel._fit.tensors import Description, explained
+from roundel._fit.tensors import Description
 from roundel._fit.transformation import Seen, Watch
-from roundel._job import events, worker
+from roundel._job import events
 from roundel._job.failure import InputError
+
+T = TypeVar("T")
 
 _REPORT_INTERVAL = 0.1  # seconds between reports of progress
 
@@ -54,6 +57,9 @@ class Loop(Protocol):
 
     def spoilt_weights(self) -> list[str]:
         """Name those that are not finite throughout, as in "the parameter 'bias'"."""
+
+    def digest(self) -> object:
+        """Return what is equal on two processes only if their weights are."""
 
     def dump(self, state: FitState) -> bytes | None:
         """Return a checkpoint on rank 0. Collective."""
@@ -96,17 +102,30 @@ class Outcome:
     other_fit: str | None = None  # how the checkpoint's fit differs, if that is why nothing was trained
     checkpoint: bytes | None = None  # the last one, if it is for the driver to write to the store
     files: dict[str, bytes | None] = dataclasses.field(default_factory=dict)  # those it could not send
+    others: list["Outcome"] = dataclasses.field(default_factory=list)  # if one rank speaks for all
 
 
 class Fit:
     """One rank's view of a fit: its batches, and the way to report and to checkpoint."""
 
-    def __init__(self, shard: Shard, plan: Plan, framework: Framework) -> None:
+    def __init__(
+        self,
+        prepared: Prepared,
+        sides: Sequence[Any],
+        plan: Plan,
+        framework: Framework,
+        stopwatch: timing.Stopwatch,
+    ) -> None:
+        """`sides` has the training rows, and then any validation rows, as `_passes` takes them."""
         start = plan.start
-        self.plan = plan
-        self.outcome = Outcome(list(start.history), output_sizes=start.output_sizes)
-        self.lr_scale = state.size() if plan.scale_lr else 1
-        self.stopwatch = timing.Stopwatch()
+        self.plan, self.stopwatch = plan, stopwatch
+        self.columns, self.label_profiles = prepared.columns, prepared.label_profiles
+        self.outcome = Outcome(list(start.history), output_sizes=start.output_sizes, schema=prepared.schema)
+        self.outcome.columns = self.columns.metadata | {"ragged": prepared.ragged}
+        self.outcome.fitted_steps = [
+            record for _, record in self.columns.record["steps"] if state.rank() == 0
+        ]
+        self.lr_scale = (plan.virtual_workers or state.size()) if plan.scale_lr else 1
         self.keeps_generators = False  # whether a checkpoint's random states go on
         self._framework = framework
         self._steps_between_commits = plan.takes_checkpoints and plan.checkpoint_steps
@@ -114,58 +133,47 @@ class Fit:
         # The seed of this rank's generators, for use once all ranks have the same weights.
         stream = start.epochs * state.size() + state.rank()
         self.own_seed = core.derive_seed(start.seed, stream) >> 1 if stream else start.seed
-        self._identity = plan.identity
+        self._identity = plan.identity | prepared.identity
         self._history = History()
         self._good_epochs = plan.stored_epochs
-        self._leads = state.rank() == 0
-        self._shared_file = plan.file if self._leads and plan.file and plan.file.is_shared() else None
-        self._next_report = 0.0 if self._leads and plan.show_progress else float("inf")
+        # A leader that has been given up may wake, so only the driver writes for an elastic fit.
+        writes = self.leads and not plan.is_elastic
+        self._shared_file = plan.file if writes and plan.file and plan.file.is_shared() else None
+        self._next_report = 0.0 if plan.show_progress else float("inf")
         self._first_report: tuple[float, int] | None = None  # its time, and the rows taken by then
-
-        if plan.takes_checkpoints:
-            splitting = [name for name in (plan.validation, plan.validation_group) if isinstance(name, str)]
-            with self.stopwatch.span(timing.CHECKPOINTS):
-                count, total = fingerprint(shard, [*plan.columns, *splitting])
-            self.identify(rows={"count": count, "hash": total})
-        self.outcome.schema = shard.schema
-        shard, self.columns = encodings.settle(shard, plan)
-        with self.stopwatch.span(timing.HAND_OFF):
-            shards = loading.split(shard, plan)
-        with self.stopwatch.span(timing.LOADING):
-            plan = dataclasses.replace(plan, preprocess=plan.preprocess.knowing(self.columns.metadata))
-            plan, shards = loading.with_fitted_steps(plan, shards)
-            self._load(shards, plan)
+        with stopwatch.span(timing.LOADING):
+            self._load(sides, plan.with_preprocess(prepared.preprocess), prepared)
         self.outcome.steps = self.training.steps
         # The steps that the current epoch has taken, and those of them that the latest checkpoint holds.
         self.steps = self.saved_step = self.training.steps_done
 
-    def _load(self, shards: Sequence[Shard], plan: Plan) -> None:
-        start, ragged = plan.start, loading.ragged_columns(shards, plan)
-        self.columns.record["steps"] = records = loading.records_of(plan.preprocess)
-        self.outcome.columns = self.columns.metadata | {"ragged": ragged}
-        self.outcome.fitted_steps = [record for _, record in records] if self._leads else []
-        self.label_profiles = [loading.profile_of(spec.column, shards) for spec in plan.labels]
+    def _load(self, sides: Sequence[Any], plan: Plan, prepared: Prepared) -> None:
+        start = plan.start
         self.watch = Watch(plan.features, plan.tensors, start.changed_features)
         watched = self.watch.over(plan.loader_keywords().get("row_transform"))
+        loader = functools.partial(loading.loader_of, plan=plan, ragged=prepared.ragged, **watched)
         self.validation: Passes | None = None
-        for held_out in shards[1:]:
-            loader = loading.loader_of(held_out, plan, plan.val_batch_size, ragged, **watched)
-            place = Place(*divmod(start.epochs * (plan.validation_steps or 0), len(loader)), len(loader))
-            self.validation = Passes(loader, plan.validation_steps, place, functions=plan.functions())
-        loader = loading.loader_of(
-            shards[0], plan, plan.batch_size, ragged, shuffle=plan.shuffle, seed=start.seed, **watched
-        )
-        epoch_step = start.epoch_step if start.ranks == state.size() else 0
-        order = placement(shards[0], plan.columns) if plan.stops_within_passes else None
-        self.training = Passes(
-            loader,
+        for held_out in sides[1:]:
+            make = functools.partial(loader, batch_size=plan.val_batch_size)
+            self.validation = self._passes(
+                held_out, make, plan.validation_steps, Place(), functions=plan.functions()
+            )
+            self.validation.skip(start.epochs * (plan.validation_steps or 0))
+        self.training = self._passes(
+            sides[0],
+            functools.partial(loader, batch_size=plan.batch_size, shuffle=plan.shuffle, seed=start.seed),
             plan.train_steps,
             start.place,
-            epoch_step,
+            start.epoch_step if start.ranks == state.size() else 0,
             plan.is_restart,
-            order,
+            prepared.order,
             plan.functions(augments=True),
         )
+
+    @property
+    def leads(self) -> bool:
+        """Whether it is this process that reports and writes."""
+        return state.rank() == 0
 
     def identify(self, **values: Any) -> None:
         """Add to what this fit is known by, in JSON's types. Raise `OtherFit` if the run has other values."""
@@ -174,13 +182,13 @@ class Fit:
 
     def check_batch_norms(self, layers: Mapping[str, bool]) -> None:
         """Refuse batches that are too small for these layers, given by name with whether each is spatial."""
-        rows = self.training.rows_by_step
+        who, rows = self.training.fewest_rows()
         for name, is_spatial in layers.items():
             # One image has many positions to take statistics over, so asking for batches of one is sound.
             if (needed := 1 if is_spatial and self.plan.batch_size == 1 else 2) > min(rows):
                 raise InputError(
-                    f"the batch norm layer {name!r} needs {needed} row(s) in every batch, but rank "
-                    f"{state.rank()} of {state.size()} has {sum(rows)} training row(s) for {len(rows)} "
+                    f"the batch norm layer {name!r} needs {needed} row(s) in every batch, but {who} "
+                    f"has {sum(rows)} training row(s) for {len(rows)} "
                     "step(s); use a larger batch_size, fewer workers or more rows"
                 )
 
@@ -222,15 +230,22 @@ class Fit:
         if (now := time.monotonic()) >= self._next_report:
             self._report(now, loss)
         every = self._steps_between_commits
-        is_due = every and self.steps // every > self.saved_step // every and self.steps < self.training.steps
-        if is_due and can_commit:
-            self.check_weights()
-            self._commit(False, Checkpointed)
+        if can_commit and self.steps < self.training.steps:
+            if every and self.steps // every > self.saved_step // every:
+                self.check_weights()
+                self._commit(False, Checkpointed)
+            self._pause()
 
-    def check_loss(self, loss: float, step: int, what: str = "loss") -> None:
-        """`step` counts from 1."""
-        if not math.isfinite(loss):
-            raise FloatingPointError(f"the {what} is {loss} at {self._place(step)}")
+    def check_loss(self, loss: float, step: int, blame: Callable[[], str], is_training: bool = True) -> None:
+        """`step` counts from 1, and `blame` says which of its rows are the cause."""
+        if math.isfinite(loss):
+            return
+        text = (
+            f"the {'loss' if is_training else 'validation loss'} is {loss} at {self._place(step)}: {blame()}"
+        )
+        if is_training and (self.plan.seed_was_given or self.plan.virtual_workers):
+            text += f"; estimator.replay(df, {self.training.position}) returns that step's rows"
+        raise FloatingPointError(text)
 
     def check_weights(self) -> None:
         """Raise if this epoch has made one that was finite no longer so. Collective."""
@@ -247,14 +262,20 @@ class Fit:
         self.steps, self._spoilt_before = 0, None
         is_last = stops or (len(history) == plan.epochs and not plan.open_ended)
         self._commit(is_last, functools.partial(EpochEnded, entry, self.training.steps))
-        if is_last or not plan.asks_driver:
+        if is_last:
             return stops
-        answer = broadcast_object(events.ask(Stops()) if self._leads else None)
+        answer = plan.asks_driver and self._by_leader("on_epoch_end", lambda: events.ask(Stops()))
         if answer is None:
             raise InputError("on_epoch_end runs on the driver, which rank 0 cannot reach")
-        if answer and plan.takes_checkpoints:
+        if not answer:
+            self._pause()
+        elif plan.takes_checkpoints:
             self._commit(True, Checkpointed)
-        return bool(answer)
+        return answer
+
+    def conclude(self) -> Outcome | None:
+        """Return what this process hands back. Collective."""
+        return self.outcome
 
     def keep_file(self, name: str, contents: bytes | None) -> None:
         """On rank 0, write a file beside the checkpoint, or remove it given None. It needs a store."""
@@ -268,24 +289,42 @@ class Fit:
 
     def _report(self, now: float, loss: float | None) -> None:
         self._next_report = now + _REPORT_INTERVAL
+        if not self.leads:
+            return
         since, before = self._first_report = self._first_report or (now, self.training.rows_taken)
         rate = (self.training.rows_taken - before) / (now - since) if now > since else None
         events.send(Stepped(len(self.outcome.history), self.steps, self.training.steps, loss, rate))
 
     def _commit(self, finished: bool, event: Callable[[bytes | None], object]) -> None:
         """Take a checkpoint. One that is neither written nor streamed reaches the driver at the end."""
-        plan, outcome = self.plan, self.outcome
         self.saved_step = self.steps
-        if not plan.takes_checkpoints:
-            if self._leads:
+        if not self.plan.takes_checkpoints:
+            if self.leads:
                 events.send(event(None))
             return
-        reached = FitState(
+        reached = self._reached(finished)
+
+        def save() -> None:
+            if (checkpoint := self._loop.dump(reached)) is not None:
+                if self._shared_file:
+                    self._shared_file.write(checkpoint, self._good_epochs)
+                else:
+                    self.outcome.checkpoint = checkpoint
+                events.send(event(self.outcome.checkpoint))
+
+        with self.stopwatch.span(timing.CHECKPOINTS):
+            self._by_all(save)
+        self._good_epochs = reached.epochs
+
+    def _reached(self, finished: bool) -> FitState:
+        plan, outcome = self.plan, self.outcome
+        return FitState(
             seed=plan.start.seed,
             epochs=plan.first_epoch + len(outcome.history),
             place=self.training.place(),
             epoch_step=self.steps,
             ranks=state.size(),
+            threads=plan.start.threads,
             encodings=self.columns.record,
             identity=self._identity,
             id=plan.start.id,
@@ -294,57 +333,26 @@ class Fit:
             output_sizes=outcome.output_sizes,
             changed_features=self.watch.agree(),
         )
-        with self.stopwatch.span(timing.CHECKPOINTS):
-            if (checkpoint := self._loop.dump(reached)) is not None:
-                if self._shared_file:
-                    self._shared_file.write(checkpoint, self._good_epochs)
-                else:
-                    outcome.checkpoint = checkpoint
-                events.send(event(outcome.checkpoint))
-            self._good_epochs = reached.epochs
-            # A rank that failed in its next step would end the job before this checkpoint was safe.
-            collectives.barrier()
+
+    # A fit with virtual workers does the rest in its own way.
+
+    def _passes(
+        self, shard: Any, make_loader: Callable[[Shard], Loader], /, *args: Any, **kwargs: Any
+    ) -> Passes:
+        return Passes(make_loader(shard), *args, **kwargs)
+
+    def _by_leader(self, label: str, work: Callable[[], T]) -> T:
+        return broadcast_object(work() if self.leads else None, name=label)  # type: ignore[return-value]
+
+    def _by_all(self, work: Callable[[], object]) -> None:
+        work()
+        collectives.barrier()  # a rank that failed in its next step would end the job before this was safe
+
+    def _pause(self) -> None:
+        """Called wherever a checkpoint could be taken, and the fit goes on."""
 
 
 def means(sums: Sequence[float], rows: int) -> list[float]:
     """Return the means over all ranks' rows, given this rank's sums over its `rows`. Collective."""
     totals = collectives.allreduce(np.array([*sums, rows], dtype=np.float64), op=collectives.Sum)
     return [float(total / totals[-1]) for total in totals[:-1]]
-
-
-def fit_on_worker(shard: Shard, *, plan: Plan, framework: Framework) -> Outcome:
-    """Run one rank's part of a fit."""
-    try:
-        with generators.put_back():
-            generators.seed(plan.start.seed)
-            return _fit(shard, plan, framework)
-    except OtherFit as difference:
-        return Outcome(other_fit=str(difference))
-
-
-def _fit(shard: Shard, plan: Plan, framework: Framework) -> Outcome:
-    try:
-        with explained(plan.tensors):
-            fit = Fit(shard, plan, framework)
-    except ValueError as error:
-        raise InputError(str(error)) from error  # no fault of this worker's: the driver raises it plainly
-    outcome, seconds = fit.outcome, fit.stopwatch.seconds
-    with (
-        fit.stopwatch.span(timing.COMPUTE),
-        fit.columns.blamed(),
-        fit.training,
-        fit.validation or contextlib.nullcontext(),
-    ):
-        outcome.result = framework.run(fit)
-        outcome.batch = fit.training.description()
-        if plan.preprocess.rest:
-            fit.training.loader.set_epoch(0)
-            outcome.raw, outcome.label_samples = loading.survey(fit.training.loader, plan.other_columns)
-        seconds[timing.LOADING] += sum(side.seconds for side in (fit.training, fit.validation) if side)
-    if plan.file is None:
-        outcome.checkpoint = None
-    outcome.transformation = fit.watch.finish()
-    seconds[timing.START_UP] += worker.start_times.start_up
-    seconds[timing.HAND_OFF] += worker.start_times.hand_off
-    outcome.times, outcome.rows = dict(seconds), fit.training.rows_taken
-    return outcome

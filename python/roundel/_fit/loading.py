@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,10 +32,13 @@ def split(shard: Shard, plan: Plan) -> list[Shard]:
     ]
 
 
-def with_fitted_steps(plan: Plan, shards: Sequence[Shard]) -> tuple[Plan, list[Shard]]:
+def with_fitted_steps(
+    plan: Plan, shards: Sequence[Shard], divide: Callable[[Shard], list[Shard]]
+) -> tuple[Plan, list[Shard]]:
     """Fit the steps on the first shard, and apply the leading ones to all.
 
     The weights know what a checkpoint's steps learnt, or a step that is given fitted, so that is kept.
+    A step after a function is fitted on the batches of the shards that `divide` gives.
     """
     known = [list(pair) for pair in plan.start.encodings.get("steps", ())]
 
@@ -59,15 +62,17 @@ def with_fitted_steps(plan: Plan, shards: Sequence[Shard]) -> tuple[Plan, list[S
 
     def through_functions(step: Step, _: Any) -> Iterator[pa.RecordBatch]:
         so_far, others = dataclasses.replace(plan.preprocess, rest=rest), plan.other_columns
-        batches = loader_of(shards[0], plan, plan.batch_size, ragged_columns(shards, plan))
-        made = (so_far.run(raw, others) for raw in batches if len(next(iter(raw.values()))))
+        ragged = ragged_columns(shards, plan)
+        loaders = (loader_of(shard, plan, plan.batch_size, ragged) for shard in divide(shards[0]))
+        made = (
+            so_far.run(raw, others) for batches in loaders for raw in batches if len(next(iter(raw.values())))
+        )
         return (table_for(step, batch, step.columns) for batch in made)
 
     for each in plan.preprocess.rest:
         is_step = isinstance(each, Step)
         rest.append(fitted(each, shards[0], functools.partial(through_functions, each)) if is_step else each)  # type: ignore[arg-type]
-    preprocess = dataclasses.replace(plan.preprocess, leading=leading, rest=rest)
-    return dataclasses.replace(plan, preprocess=preprocess), shards
+    return plan.with_preprocess(dataclasses.replace(plan.preprocess, leading=leading, rest=rest)), shards
 
 
 def records_of(preprocess: Preprocess) -> Records:

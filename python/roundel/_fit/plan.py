@@ -43,6 +43,8 @@ class Plan:
     asks_driver: bool = False  # after each epoch, whether to stop
     checkpoint_steps: int | None = None
     max_restarts: int = 0
+    virtual_workers: int | None = None
+    is_elastic: bool = False
     start: FitState = FitState(0)
     seed_was_given: bool = False
     file: CheckpointFile | None = None
@@ -76,11 +78,11 @@ class Plan:
     @property
     def repeatable(self) -> bool:
         """Whether each rank must get the same rows as in another run: for the seed's sake, or to resume."""
-        return self.seed_was_given or self.stops_within_passes
+        return not self.virtual_workers and (self.seed_was_given or self.stops_within_passes)
 
     @property
     def takes_checkpoints(self) -> bool:
-        return self.file is not None or self.max_restarts > 0
+        return self.file is not None or self.max_restarts > 0 or self.is_elastic
 
     @property
     def stops_within_passes(self) -> bool:
@@ -99,6 +101,7 @@ class Plan:
             "label_cols": [spec.column for spec in self.labels],
             "sample_weight_col": self.sample_weight and self.sample_weight.column,
             "batch_size": self.batch_size,
+            "virtual_workers": self.virtual_workers,
             "validation": self.validation,
             "validation_group_col": self.validation_group,
             "the random_seed that drew the validation rows": self.start.seed if is_drawn else None,
@@ -108,6 +111,9 @@ class Plan:
     def stored_epochs(self) -> int | None:
         """The epochs that the run's checkpoint has finished, if it has one."""
         return None if self.resume_from is None else self.start.epochs
+
+    def with_preprocess(self, preprocess: Preprocess) -> "Plan":
+        return dataclasses.replace(self, preprocess=preprocess)
 
     def restarting(self, reached: FitState, checkpoint: bytes) -> "Plan":
         """Return the plan that goes on from this fit's own checkpoint."""

@@ -1,5 +1,6 @@
 """`preprocess` and `augment`: fitted steps on the rows, and then the user's functions on each batch."""
 
+import contextlib
 import dataclasses
 import inspect
 import itertools
@@ -9,7 +10,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from roundel._comm import state
 from roundel._data.cells import from_dict
 from roundel._data.convert import convert
 from roundel._data.layout import Request
@@ -127,7 +127,9 @@ class Functions:
         self._preprocess, self._features, self._others = preprocess, features, others
         self._format, self._augment, self._seed = format, augment, seed
         self._label_pad = label_pad
-        self._takes_rng = augment is not None and "rng" in inspect.signature(augment).parameters
+        self._takes_rng = False
+        with contextlib.suppress(ValueError):  # a compiled function has no signature
+            self._takes_rng = augment is not None and "rng" in inspect.signature(augment).parameters
         self._columns = [name for spec in features for name in spec.columns]
 
     @property
@@ -157,23 +159,24 @@ class Functions:
             "strings": True,
         }
 
-    def over(self, batches: Iterable[Batch], first_step: int | None = None) -> Generator[Batch, None, None]:
-        """Those without rows become empty. Training batches, which have a `first_step`, are augmented."""
-        augments = self._augment is not None and first_step is not None
-        rank = state.rank() if augments else 0
+    def over(
+        self, batches: Iterable[Batch], places: Iterable[tuple[int, int]] | None = None
+    ) -> Generator[Batch, None, None]:
+        """Those without rows become empty. Those that have `places`, a worker and a step, are augmented."""
+        augments = self._augment is not None and places is not None
 
-        def early(numbered: tuple[int, Batch]) -> tuple[Batch, Batch | None]:
-            step, raw = numbered
+        def early(placed: tuple[tuple[int, ...], Batch]) -> tuple[Batch, Batch | None]:
+            place, raw = placed
             if not len(next(iter(raw.values()))):
                 return {}, None
             batch = self.preprocessed(raw)
             if augments and not self._takes_rng:
                 return batch, raw
             if augments:
-                batch = self._augmented(batch, rng=np.random.default_rng([self._seed, rank, step]))
+                batch = self._augmented(batch, rng=np.random.default_rng([self._seed, *place]))
             return self.finished(batch, raw), None
 
-        for batch, raw in ahead(early, enumerate(batches, first_step or 0)):
+        for batch, raw in ahead(early, zip(places or itertools.repeat((0, 0)), batches, strict=False)):
             yield batch if raw is None else self.finished(self._augmented(batch), raw)
 
     def preprocessed(self, raw: Batch) -> Batch:

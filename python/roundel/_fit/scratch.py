@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from roundel._comm.state import rank
 from roundel._fit.fit import Fit
 
 
@@ -42,7 +41,7 @@ class Scratch:
 
     def publish(self) -> None:
         """Make the run's folder follow what has changed here."""
-        if not self.is_kept or rank() != 0:
+        if not self.is_kept or not self._fit.leads:
             return
         found = {path: path.stat() for path in self._root.rglob("*") if path.is_file()}
         versions = {path: (status.st_mtime_ns, status.st_size) for path, status in found.items()}

@@ -38,6 +38,7 @@ class FitState:
     place: Place = Place()  # in the training rows
     epoch_step: int = 0  # the steps taken in the epoch after those
     ranks: int = 0
+    threads: int = 0  # of each process, with virtual workers: their number decides the last bits
     encodings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # see encodings.py
     identity: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what all its fits must share
     format: int = FORMAT
@@ -52,7 +53,8 @@ class FitState:
     def taken_over_by(self, new: "FitState") -> "FitState":
         """Return where another call of `fit` starts, which would otherwise start from `new`."""
         names = _OF_ONE_FIT if self.finished else ("id",)
-        return dataclasses.replace(self, **{name: getattr(new, name) for name in names})
+        threads = self.threads or new.threads
+        return dataclasses.replace(self, threads=threads, **{name: getattr(new, name) for name in names})
 
     def check_identity(self, now: Mapping[str, Any]) -> None:
         """Raise `OtherFit` if any of these values differs from the run's. Format 1 has none."""

@@ -55,6 +55,10 @@ class Watch:
             return []
         return sorted(set().union(*allgather_object(self._changed, "estimator.changed")))
 
+    def add_changed(self, names: Iterable[str]) -> None:
+        """Take what other processes have seen."""
+        self._changed.update(names)
+
     def finish(self) -> Seen | None:
         """Return what this rank has seen. It may call the function, so it comes after all training."""
         if self._function is None:

@@ -2,9 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
-from roundel import _elastic
 from roundel._comm.settings import LONGEST_WAIT
 
 
@@ -12,10 +11,6 @@ def check_count(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
     return int(value)
-
-
-def count_or(name: str, value: object, default: Callable[[], int]) -> int:
-    return default() if value is None else check_count(name, value)
 
 
 def check_positive(name: str, value: object, what: str = "number") -> float:
@@ -32,12 +27,6 @@ def interface_names(names: str | Iterable[str] | None) -> tuple[str, ...]:
     """Accept a comma-separated list or any collection of names."""
     listed = names.split(",") if isinstance(names, str) else names or ()
     return tuple(name.strip() for name in listed if name.strip())
-
-
-def refuse_elastic(**options: object) -> None:
-    for name, value in options.items():
-        if value is not None:
-            _elastic.refuse(name)
 
 
 def check_one_controller(use_gloo: bool | None, use_mpi: bool | None) -> None:

@@ -4,9 +4,10 @@ import abc
 import dataclasses
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from roundel._job import checks
 from roundel._job.supervisor import OnEvent, Supervisor
 from roundel._job.task import Task
 from roundel._pickling import Pickled
@@ -33,6 +34,26 @@ class Workers:
     use_gpu: bool | None = False  # None takes GPUs if there are enough
     count_gpus: Callable[[], int] = lambda: 0  # on this machine
     repeatable: bool = False  # whether a rank's rows must not depend on where they lie
+    least: int = 1  # these two bound the engine's choice
+    most: int | None = None
+    is_elastic: bool = False  # if so, a rank must be able to outlive the others
+
+    def bounded(self, choice: float) -> int:
+        return int(max(min(choice, self.most or choice), self.least))
+
+    def size(self, default: Callable[[], int]) -> int:
+        return self.bounded(default()) if self.count is None else checks.check_count("num_proc", self.count)
+
+
+@dataclasses.dataclass(frozen=True)
+class Offer:
+    """What an engine has for a job whose workers come and go."""
+
+    room: Callable[[int], float]  # for so many more workers, given those that the job has
+    hire: Callable[[Task], "Crew"]  # starts one, without rows. Any thread may call it.
+    timeout: float  # for too few workers to become enough
+    loopback_only: bool = False  # whether all run on the driver's host
+    interfaces: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,11 +85,14 @@ class Crew(abc.ABC):
     def stop(self, cause: BaseException | None) -> None:
         """Give the workers back, and close the supervisor. `cause` is what `wait` raised, if it did."""
 
+    def recalled(self) -> list[int]:
+        """Return the ranks whose places the engine is about to take away. Any thread may call it."""
+        return []
+
     def results(self) -> list[Any]:
         """Return each rank's, once."""
-        return [
-            Pickled.of_blobs(self.supervisor.results.pop(rank)).open() for rank in range(self.supervisor.size)
-        ]
+        by_rank = map(self.supervisor.results.pop, range(self.supervisor.size))
+        return [Pickled.of_blobs(blobs).open() if blobs else None for blobs in by_rank]
 
     def attend(self, on_event: OnEvent | None = None) -> "Crew":
         """See the task to its end, or raise its first failure. `on_event` is called on this thread."""
@@ -86,6 +110,7 @@ class Engine(abc.ABC):
     """The module `engine` in each folder of `_engines` has one, as `ENGINE`."""
 
     pickled = Pickled  # how a call and its result travel
+    divides_by_bytes = False  # whether further columns may change which rank gets a row
     prepares_rows_first = False  # whether the wait for its workers is mostly the work of computing their rows
 
     def open(self, df: Any, backend: Any = None) -> Source:
@@ -108,6 +133,10 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def transform(self, source: Source, predict: "Predict") -> Any:
         """Return a frame of the same kind, with the predicted columns after its own."""
+
+    def offer(self, source: Source, workers: Workers) -> Offer | None:
+        """Return None if workers cannot be added to a running job."""
+        return None
 
     def keep(self, source: Source, columns: list[str]) -> Source:
         """Return a source whose `columns` can be read more than once."""

@@ -2,9 +2,10 @@
 
 from roundel import _pickling
 from roundel._comm.channel import Message
+from roundel._comm.member import Member
 from roundel._job.link import Link
 
-_link: Link | None = None
+_link: Link | Member | None = None
 
 
 def send(event: object) -> bool:
@@ -20,6 +21,6 @@ def ask(event: object) -> bool | None:
     return answer["is_true"] if answer else None
 
 
-def set_link(link: Link | None) -> None:
+def set_link(link: Link | Member | None) -> None:
     global _link
     _link = link

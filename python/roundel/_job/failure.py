@@ -63,9 +63,21 @@ class Inquest:
     def __init__(self) -> None:
         self._failures: dict[int, Failure] = {}
         self._deadline = 0.0
+        self._suspect: Failure | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._failures)
+        return bool(self._failures or self._suspect)
+
+    def suspect(self, rank: int, text: str) -> None:
+        """Record what is the verdict if no rank reports a failure in time."""
+        if not self:
+            self.allow(BLAME_SECONDS)
+            self._suspect = Failure(rank, text)
+
+    def take_ranks(self) -> list[int]:
+        """Return those that have failed, and forget that."""
+        ranks, self._failures, self._suspect = [*self._failures], {}, None
+        return ranks
 
     def add(self, failure: Failure) -> None:
         """Record a failure. A rank's first report is the one that counts."""
@@ -79,12 +91,12 @@ class Inquest:
 
     def is_overdue(self) -> bool:
         """Whether there is a failure, and the ranks have had their time to tell of it."""
-        return bool(self._failures) and time.monotonic() >= self._deadline
+        return bool(self) and time.monotonic() >= self._deadline
 
     def verdict(self, succeeded: Container[int]) -> Failure | None:
         """Return the first failure, or None if there is none or it is too early to tell."""
         if not self._failures:
-            return None
+            return self._suspect if self.is_overdue() else None
         failure = next(iter(self._failures.values()))
         followed = [failure.rank]
         while failure.blames in self._failures and failure.blames not in followed:

@@ -30,7 +30,10 @@ class Output:
         stderr: IO[str] | None = None,
         timestamps: bool = False,
         folder: str | os.PathLike[str] | None = None,
+        first: int | None = None,
     ) -> None:
+        """With `first`, these are an elastic job's ranks from that one on, whose files may exist."""
+        self.first = first or 0
         self._targets = {"stdout": stdout, "stderr": stderr}
         self._timestamps = timestamps
         self._partial: dict[tuple[int, str], bytes] = {}
@@ -39,11 +42,11 @@ class Output:
         self._paths: dict[tuple[int, str], str] = {}
         if folder is not None:
             for rank in range(size):
-                rank_folder = os.path.join(folder, f"rank.{rank:0{len(str(size - 1))}}")
+                rank_folder = os.path.join(folder, f"rank.{self.first + rank:0{len(str(size - 1))}}")
                 os.makedirs(rank_folder, exist_ok=True)
                 for stream in STREAMS:
                     self._paths[rank, stream] = os.path.join(rank_folder, stream)
-                    open(self._paths[rank, stream], "w").close()
+                    open(self._paths[rank, stream], "w" if first is None else "a").close()
 
     def write(self, rank: int, stream: str, data: Blob) -> None:
         """Show the lines that `data` completes."""
@@ -78,7 +81,7 @@ class Output:
     def _show(self, rank: int, stream: str, lines: list[str]) -> None:
         if stream == "stderr":
             self._tails[rank].extend(lines)
-        prefix = f"{time.asctime() if self._timestamps else ''}[{rank}]<{stream}>:"
+        prefix = f"{time.asctime() if self._timestamps else ''}[{self.first + rank}]<{stream}>:"
         text = "".join(prefix + line for line in lines)
         try:
             if path := self._paths.get((rank, stream)):

@@ -19,7 +19,11 @@ def run_job(
     kwargs: Mapping[str, Any] | None = None,
     on_event: OnEvent | None = None,
 ) -> list[T]:
-    """Start a crew, see it to its end, and return the results by rank."""
+    """Start a crew, see it to its end, and return the results by rank. An elastic job has only one."""
+    if workers.is_elastic and on_event and (offer := source.engine.offer(source, workers)):
+        from roundel._job.elastic_job import ElasticJob  # a job without data starts sooner without tqdm
+
+        return [ElasticJob(fn, source, workers, offer, shard).run(on_event)]
     task = Task.of(fn, args, kwargs, shard, source.engine.pickled)
     return source.engine.start(task, source, workers).attend(on_event).results()
 

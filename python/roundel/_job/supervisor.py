@@ -46,7 +46,10 @@ class Supervisor:
         self.agents: dict[int, Channel] = {}  # by its first rank, each host's that has called the relay
         self.failure: Failure | None = None  # the one that was raised
         self._lost_peers: dict[int, Message] = {}
+        self._gone_since: dict[int, float] = {}
         self.on_event: OnEvent | None = None
+        self.handlers: dict[str, Callable[[Message], None]] = {}  # for an engine's own kinds of message
+        self.tolerates_losses = False  # if so, a rank that fails counts as done, with no result
         self._exit_is_success = exit_is_success
         self.relay = Relay(self.inbox, loopback_only, interfaces, greet)
 
@@ -54,6 +57,8 @@ class Supervisor:
         """Serve the job until `finished()` or the timeout. Raise its first failure, if it has one."""
         deadline = time.monotonic() + timeout
         while True:
+            for rank in self.inquest.take_ranks() if self.tolerates_losses else ():
+                self.results.setdefault(rank, ())
             if self.inquest.is_overdue():
                 self._catch_up()
             if failure := self.inquest.verdict(succeeded=self.results):
@@ -73,10 +78,22 @@ class Supervisor:
         while time.monotonic() < deadline:
             over = finished()
             message = self.inbox.get(0 if over else _TICK_SECONDS)
-            if message is None and over:
+            if (message is None and over) or (message is not None and message.kind == "dismissal"):
                 return
             if message is not None and message.kind in wanted:
                 self._handle(message)
+
+    def mourn(self, seconds: float) -> bool:
+        """Report the ranks that hung up without a result, once their engine has had so long to say why."""
+        now, gone = time.monotonic(), self.hellos.keys() - self.links.keys() - self.results.keys()
+        overdue = [rank for rank in gone if now - self._gone_since.setdefault(rank, now) > seconds]
+        for rank in overdue:
+            self.inquest.add(Failure(rank, "died, or was cut off from the driver"))
+        return bool(overdue)
+
+    def dismiss(self) -> None:
+        """From any thread: make `wait` raise."""
+        self.inbox.put(Message("dismissal"))
 
     def close(self) -> None:
         self.inbox.close()
@@ -125,6 +142,12 @@ class Supervisor:
                 self._exit(message["rank"], message["status"])
             case "error":
                 raise message["error"]
+            case "dismissal":
+                raise InterruptedError("the job has no more use for these workers")
+            case "lost":  # as the rank's own fault, unless it tells of another within a moment
+                self.inquest.suspect(message["rank"], message["how"])
+            case kind if kind in self.handlers:
+                self.handlers[kind](message)
 
     def _succeed(self, rank: int, result: Sequence[Blob]) -> None:
         self.results[rank] = result

@@ -6,7 +6,7 @@ __all__ = ["HorovodInternalError", "HostsUpdatedInterrupt"]
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """Belongs to elastic training, which Roundel does not have. It can be caught, and is never raised."""
+    """Raised by a commit when workers are to be added or removed. `elastic.run` catches it."""
 
     def __init__(self, skip_sync: bool = False) -> None:
         super().__init__(skip_sync)

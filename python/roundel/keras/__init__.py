@@ -2,6 +2,7 @@
 
 from roundel._comm.collectives import Adasum, Average, Compression, Max, Min, Product, Sum, barrier
 from roundel._comm.objects import allgather_object, broadcast_object
+from roundel._comm.place import rank, size
 from roundel._comm.probes import (
     ccl_built,
     ddl_built,
@@ -19,8 +20,6 @@ from roundel._comm.session import (
     is_initialized,
     local_rank,
     local_size,
-    rank,
-    size,
 )
 from roundel._comm.state import init, shutdown
 from roundel._comm.timeline import start_timeline, stop_timeline

@@ -9,8 +9,8 @@ import keras
 import numpy as np
 
 from roundel._comm.objects import allgather_object
+from roundel._comm.place import rank, size
 from roundel._comm.process_sets import global_process_set
-from roundel._comm.session import rank, size
 from roundel.keras import _backend
 from roundel.keras._collectives import broadcast_variables, state_of
 from roundel.keras._hook import hook_of, identity

@@ -6,8 +6,9 @@ from roundel._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from roundel._engines.ray.actor import BaseHorovodWorker
+    from roundel._engines.ray.elastic import ElasticRayExecutor
     from roundel._engines.ray.engine import run_on_dataframe
-    from roundel._engines.ray.executor import ElasticRayExecutor, RayExecutor
+    from roundel._engines.ray.executor import RayExecutor
     from roundel._engines.ray.options import RayBackend
     from roundel.ray._ml_dataset import RayMLDataset
 
@@ -25,7 +26,7 @@ __getattr__, __dir__ = lazy_exports(
     __name__,
     {
         "BaseHorovodWorker": "roundel._engines.ray.actor",
-        "ElasticRayExecutor": "roundel._engines.ray.executor",
+        "ElasticRayExecutor": "roundel._engines.ray.elastic",
         "RayBackend": "roundel._engines.ray.options",
         "RayExecutor": "roundel._engines.ray.executor",
         "RayMLDataset": "roundel.ray._ml_dataset",

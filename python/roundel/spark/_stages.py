@@ -127,6 +127,10 @@ class EstimatorStage(_Stage, pyspark.ml.Estimator[M]):
         fitted = self.copy(params)._unwrap()._fit_on_parquet(read_on_spark, dataset_idx)
         return self._model_stage(**vars(fitted))
 
+    def replay(self, dataset: DataFrame, step: int) -> Any:
+        """Return the rows of one training step, counted from 1, as an Arrow table. It needs `random_seed`."""
+        return self._unwrap().replay(dataset, step)
+
     def fitMultiple(self, dataset: DataFrame, paramMaps: "Sequence[ParamMap]") -> Iterator[tuple[int, M]]:
         """Fit once for each map, as Spark's tuners ask. Fits that would resume one another are refused."""
         for params in paramMaps:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from roundel._comm import session
 from roundel.torch import _overlap
 from roundel.torch._compiling import uncompiled
 from roundel.torch._reducer import Parameters, Reducer
@@ -37,12 +38,16 @@ class Gradients:
         self._passes: dict[int, tuple[int, object, int]] = {}
         self._overlap: _overlap.Overlap | None = None
         self._hooks: list[RemovableHandle] = []
+        self._cleanups: object = None  # of the session that it was last planned for
         weakref.finalize(self, _remove, self._hooks).atexit = False
 
     def follow(self, param_groups: Groups, at_step: bool = False) -> None:
         """Take on the optimizer's parameters as they now are. Frozen ones wait until they are trained."""
         if self._overlap is not None:
             self._overlap.abandon()
+        if (active := session.current()).cleanups is not self._cleanups:
+            self._cleanups = active.cleanups
+            active.cleanups.append(functools.partial(_forget_group, weakref.ref(self)))
         listed = [param for group in param_groups for param in group["params"]]
         before, params = set(self._params), dict.fromkeys(listed)
         self._listed = list(map(id, listed))
@@ -114,6 +119,13 @@ def _count_pass(owner: "weakref.ref[Gradients]", position: int, param: torch.Ten
         gradients._refuse_pass(param)
     if gradients._overlap and passes == gradients.passes_per_step:
         gradients._overlap.note_ready(param)
+
+
+def _forget_group(owner: "weakref.ref[Gradients]") -> None:
+    """An elastic job goes on in another group, for which the next step plans anew."""
+    if gradients := owner():
+        gradients._overlap, gradients._listed = None, []
+        gradients._passes.clear()
 
 
 def _remove(hooks: list[RemovableHandle]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from roundel._comm import session
+from roundel._comm import member, session
 from roundel._comm.calls import Call, Kind
 from roundel._comm.compression import Compression, Compressor
 from roundel._comm.ops import Adasum, Average, choose_op
@@ -60,7 +60,7 @@ def DistributedOptimizer(
         refuse(process_set)
     op = choose_op(op, None, process_set)
 
-    reduces = process_set.included() and len(process_set.ranks) > 1
+    reduces = process_set.included() and (len(process_set.ranks) > 1 or member.current() is not None)
     wrapped = _wrap(optimizer, Adasumming if reduces and op == Adasum else Distributed)
     wrapped.backward_passes_per_step = backward_passes_per_step
     wrapped._parameter_names = names

@@ -1,4 +1,4 @@
-"""The five jobs in `examples`, as a user runs them."""
+"""The jobs in `examples`, as a user runs them."""
 
 import re
 from pathlib import Path
@@ -34,6 +34,13 @@ def test_sentiment(tmp_path):
 @pytest.mark.parametrize(("job", "least"), [("images", 0.93), ("recommender", 0.93)])
 def test_accuracy(job, least, tmp_path):
     assert figure("Accuracy", run_example(EXAMPLES / f"{job}.py", tmp_path)) > least
+
+
+def test_elastic(tmp_path):
+    said = run_example(EXAMPLES / "elastic.py", tmp_path)
+    calm, struck = re.findall(r"^Digest: (\w+)", said, re.MULTILINE)
+    assert calm == struck
+    assert " on 3, then 2" in said
 
 
 @pytest.mark.spark

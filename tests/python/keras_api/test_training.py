@@ -256,7 +256,6 @@ def test_each_of_horovods_paths_has_its_own_order_of_arguments():
     assert hvd.callbacks.BestModelCheckpoint("loss", 0, "max", 7).save_freq == 7
     with pytest.raises(ValueError, match="DistributedOptimizer already"):
         hvd.DistributedOptimizer(with_tensorflow.DistributedOptimizer(sgd()))
-    with pytest.raises(NotImplementedError, match="elastic"):
-        with_tensorflow.elastic.KerasState(None)
+    assert with_tensorflow.elastic.KerasState is hvd.elastic.KerasState
     with pytest.raises(AttributeError, match=r"horovod\.tensorflow\.keras"):
         horovod.tensorflow.DistributedGradientTape  # noqa: B018

@@ -116,9 +116,6 @@ def test_a_bad_flag_is_named(capsys, line, message):
 @pytest.mark.parametrize(
     "flag",
     [
-        "--host-discovery-script s.sh",
-        "--min-np 1",
-        "--min-num-proc 1",
         "--max-np 4",
         "--max-num-proc 4",
         "--slots-per-host 2",
@@ -127,8 +124,8 @@ def test_a_bad_flag_is_named(capsys, line, message):
         "--elastic-timeout 60",
     ],
 )
-def test_elastic_flags_say_that_it_is_not_built(capsys, flag):
-    assert f"{flag.split()[0]} belongs to elastic training" in refusal(capsys, f"-np 2 {flag} true")
+def test_elastic_flags_need_an_elastic_job(capsys, flag):
+    assert "need --min-np or --host-discovery-script" in refusal(capsys, f"-np 2 {flag} true")
 
 
 def test_hosts_are_filled_in_order(tmp_path):

@@ -68,7 +68,8 @@ def test_launch_commands_pass_the_real_parser():
 
 
 def test_the_flags_in_the_manual_are_those_of_the_parser():
-    spans = [token for page in ("docs/launching.md", "docs/migration.md") for token in inline_tokens_of(page)]
+    pages = [f"docs/{name}.md" for name in ("launching", "elastic", "migration")]
+    spans = [token for page in pages for token in inline_tokens_of(page)]
     named = {span.content.split()[0] for span in spans if span.type == "code_inline"}
     patterns = [name.replace("*", ".*") for name in named if name.startswith("-")]
     parser = make_parser("roundel run")

@@ -14,6 +14,7 @@ import roundel
 PATHS = """
 common.elastic common.exceptions common.process_sets runner torch torch.compression torch.elastic
 torch.elastic.sampler torch.elastic.state torch.functions torch.mpi_ops torch.optimizer torch.sync_batch_norm
+runner.elastic.discovery
 """
 
 
@@ -36,24 +37,6 @@ def test_the_top_level_names():
     assert callable(hvd.mpi_ops.is_homogeneous)
     with pytest.raises(ModuleNotFoundError, match=r"horovod\.mxnet"):
         importlib.import_module("horovod.mxnet")
-
-
-def test_elastic_names_import_and_say_that_they_are_missing():
-    from horovod.common.elastic import ObjectState, State
-    from horovod.torch.elastic.state import get_handler_registry, set_handler_registry
-
-    for name in (
-        hvd.elastic.run,
-        hvd.elastic.TorchState,
-        hvd.elastic.ElasticSampler,
-        State,
-        ObjectState,
-        set_handler_registry,
-    ):
-        with pytest.raises(NotImplementedError, match=f"{name.__name__} belongs to elastic training"):
-            name(None)
-    with pytest.raises(NotImplementedError, match="elastic training"):
-        get_handler_registry()
 
 
 @pytest.mark.parametrize("horovods_files_won", [False, True])

@@ -24,7 +24,7 @@ from roundel._job.assignment import assign
 from roundel._job.environment import job_settings
 from roundel._job.failure import Failure
 from roundel._job.reused_process import project_path
-from roundel._job.task import Task
+from roundel._job.task import ShardOptions, Task
 
 _CHECK_SECONDS = 1.0
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")  # a nanny sets each to 1
@@ -36,13 +36,16 @@ class DaskCrew(TaskCrew):
     def __init__(
         self, task: Task, client: Client, size: int, tables: list[Any], sizes: list[int], repeatable: bool
     ) -> None:
-        assert task.shard is not None
-        self._client = client
-        self._limit = task.shard.memory_limit or os.environ.get("ROUNDEL_MEMORY_LIMIT") or None
-        holders = client.who_has(tables)
+        self._client, shard = client, task.shard or ShardOptions()
+        self._limit = shard.memory_limit or os.environ.get("ROUNDEL_MEMORY_LIMIT") or None
+        holders = client.who_has(tables) if tables else {}
         homes = [min(holders.get(table.key, ()), default=None) for table in tables]
         self._found: dict[str, Whereabouts] = client.run(whereabouts)
-        self._addresses = _place(self._found, homes, sizes, size)
+        hosting = {
+            address: sum("host_ranks" in str(key) for key in keys)
+            for address, keys in client.processing().items()
+        }
+        self._addresses = _place(self._found, homes, sizes, size, hosting)
         nodes = [address for host, address in self._addresses.items() for _ in host.ranks]
         self._tables = [
             [
@@ -50,7 +53,7 @@ class DaskCrew(TaskCrew):
                 for i, start, stop in own
             ]
             for node, own in zip(
-                nodes, assign(sizes, None if repeatable else homes, nodes, task.shard.balance), strict=True
+                nodes, assign(sizes, None if repeatable else homes, nodes, shard.balance), strict=True
             )
         ]
         self._hosting: dict[Host, Future[None]] = {}
@@ -125,13 +128,17 @@ class DaskCrew(TaskCrew):
 
 
 def _place(
-    found: dict[str, Whereabouts], homes: Sequence[str | None], sizes: Sequence[int], size: int
+    found: dict[str, Whereabouts],
+    homes: Sequence[str | None],
+    sizes: Sequence[int],
+    size: int,
+    hosting: dict[str, int],
 ) -> dict[Host, str]:
     """Return each host with its worker's address. A machine's ranks are consecutive, and this one's first."""
     held, here = collections.Counter[str | None](), network_id()
     for home, rows in zip(homes, sizes, strict=True):
         held[home] += rows
-    chosen = sorted(found, key=lambda address: -held[address])[:size]
+    chosen = sorted(found, key=lambda address: (-held[address], hosting.get(address, 0)))[:size]
     chosen.sort(key=lambda address: (found[address].network != here, found[address].network))
     bounds = [i * size // len(chosen) for i in range(len(chosen) + 1)]
     return {

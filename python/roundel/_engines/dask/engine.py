@@ -18,8 +18,7 @@ from roundel._data.cells import pandas_names
 from roundel._data.held_out import HELD_OUT, marked
 from roundel._engines.dask.crew import DaskCrew
 from roundel._engines.dask.host import own_gpu
-from roundel._job import checks
-from roundel._job.engine import Crew, Engine, Source, Workers
+from roundel._job.engine import Crew, Engine, Offer, Source, Workers
 from roundel._job.prediction import Predict, extended, load_once
 from roundel._job.reused_process import project_path
 from roundel._job.task import Task
@@ -45,7 +44,7 @@ class DaskEngine(Engine):
         """The partitions become Arrow tables, which Dask keeps and spills until the ranks have them."""
         assert task.shard is not None
         client, columns = _client(), task.shard.columns
-        count = None if workers.count is None else checks.check_count("num_proc", workers.count)
+        workers.size(lambda: 1)  # a bad count is refused before the frame is computed
         tables = _tables(client, source.df, columns, None if source.held_out is None else False)
         if source.held_out is not None:
             tables += _tables(client, source.held_out.df, columns, True)
@@ -54,7 +53,17 @@ class DaskEngine(Engine):
         sizes = client.gather(lengths)
         if not any(sizes):
             raise ValueError("the data has zero rows")
-        return DaskCrew(task, client, count or len(client.nthreads()), tables, sizes, workers.repeatable)
+        return DaskCrew(
+            task, client, workers.size(lambda: len(client.nthreads())), tables, sizes, workers.repeatable
+        )
+
+    def offer(self, source: Source, workers: Workers) -> Offer:
+        client = _client()
+        return Offer(
+            room=lambda running: max(count := len(client.nthreads()), count and workers.least) - running,
+            hire=lambda task: DaskCrew(task, client, 1, [], [], False),
+            timeout=settings.start_timeout(),
+        )
 
     def transform(self, source: Source, predict: Predict) -> Any:
         """It is lazy, and needs no client."""

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from roundel._engines.local.crew import TaskCrew
+from roundel._engines.local.elastic import program_on_hosts
 from roundel._engines.local.hosts import Ssh, place_ranks
 from roundel._engines.local.processes import Placement
 from roundel._job import checks
+from roundel._job.elastic_program import Limits, Seat, as_member
 from roundel._job.output import Output
 from roundel._job.task import Task
 
@@ -61,22 +63,23 @@ def run(
         network_interfaces: the interfaces that ranks on different hosts may use.
         executable: the Python that the workers run. By default it is this one.
         env: variables for the ranks. Remote ones get only these, the search paths and the job's settings.
+        host_discovery_script: a shell command that prints lines `host:slots`, or `host` with `slots`.
+        min_num_proc, max_num_proc: the bounds of an elastic job. The first, or the script, makes it one.
+        reset_limit: how often its workers may change.
+        cooldown_range: the least and the most seconds for which a failure bans a host. By default, for ever.
 
-    `np` and `network_interface` are deprecated spellings. `use_gloo`, `use_mpi`, `mpi_args` and
-    `disable_cache` have no effect. The other arguments are for elastic training, and raise
-    `NotImplementedError`.
+    `np`, `min_np`, `max_np` and `network_interface` are deprecated spellings. `use_gloo`, `use_mpi`,
+    `mpi_args` and `disable_cache` have no effect.
     """
     checks.check_one_controller(use_gloo, use_mpi)
-    checks.refuse_elastic(
-        min_num_proc=min_num_proc,
-        max_num_proc=max_num_proc,
-        slots=slots,
-        reset_limit=reset_limit,
-        cooldown_range=cooldown_range,
-        host_discovery_script=host_discovery_script,
-        min_np=min_np,
-        max_np=max_np,
-    )
+    if min_np is not None or max_np is not None:
+        warnings.warn(
+            "min_np and max_np are deprecated; use min_num_proc and max_num_proc", DeprecationWarning, 2
+        )
+        min_num_proc, max_num_proc = min_np or min_num_proc, max_np or max_num_proc
+    is_elastic = min_num_proc is not None or host_discovery_script is not None
+    if not is_elastic and (max_num_proc, slots, reset_limit, cooldown_range) != (None,) * 4:
+        raise ValueError("max_num_proc, slots, reset_limit and cooldown_range need min_num_proc or a script")
     if np is not None:
         warnings.warn("np is deprecated; use num_proc", DeprecationWarning, stacklevel=2)
         num_proc = np
@@ -85,7 +88,7 @@ def run(
         network_interfaces = network_interfaces or network_interface
 
     placement = Placement(
-        place_ranks(checks.check_count("num_proc", num_proc), hosts, hostfile),
+        [] if is_elastic else place_ranks(checks.check_count("num_proc", num_proc), hosts, hostfile),
         Ssh(ssh_port, ssh_identity_file),
         interfaces=checks.interface_names(network_interfaces),
         start_timeout=None if start_timeout is None else checks.check_timeout(start_timeout),
@@ -93,5 +96,13 @@ def run(
         python=os.fspath(executable or sys.executable),
         verbose=bool(verbose),
     )
-    task = Task.of(func, args, kwargs)
+    task = Task.of(func, args := tuple(args), kwargs)
+    if is_elastic:
+
+        def start(seat: Seat, own: Placement) -> TaskCrew:
+            output = Output(1, folder=output_filename, first=seat.rank)
+            return TaskCrew(Task.of(as_member, (seat, func, args, kwargs or {})), own, output)
+
+        limits = Limits.of(num_proc, min_num_proc, max_num_proc, None, reset_limit, cooldown_range)
+        return program_on_hosts(limits, placement, start, host_discovery_script, slots, hosts, hostfile).run()
     return TaskCrew(task, placement, Output(placement.size, folder=output_filename)).attend().results()

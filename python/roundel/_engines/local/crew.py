@@ -1,14 +1,17 @@
 """Running a task in fresh Python processes."""
 
+import math
 import os
 import pickle
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from roundel._comm import settings
 from roundel._comm.channel import Blob, Message
+from roundel._engines.local.hosts import place_ranks
 from roundel._engines.local.processes import Placement, ProcessCrew, python_command
-from roundel._job.engine import Source
+from roundel._job.engine import Offer, Source, Workers
 from roundel._job.output import Output
 from roundel._job.task import Task
 
@@ -53,6 +56,17 @@ class TaskCrew(ProcessCrew):
             other_python=other_python,
             argv=sys.argv,
         )
+
+
+def offer_here(workers: Workers) -> Offer:
+    """This machine has room for any number of processes, or else for one on each GPU."""
+    most = (workers.use_gpu is not False and workers.count_gpus()) or math.inf
+    return Offer(
+        room=lambda running: max(most, workers.least) - running,
+        hire=lambda task: TaskCrew(task, Placement(place_ranks(1))),
+        timeout=settings.start_timeout(),
+        loopback_only=True,
+    )
 
 
 def parts_of(source: Source, task: Task, split: Callable[[Source, Any], Sequence[Any]]) -> Sequence[Any]:

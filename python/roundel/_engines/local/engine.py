@@ -9,11 +9,10 @@ from typing import Any
 import pyarrow as pa
 
 from roundel._data import sources
-from roundel._engines.local.crew import TaskCrew, parts_of
+from roundel._engines.local.crew import TaskCrew, offer_here, parts_of
 from roundel._engines.local.hosts import place_ranks
 from roundel._engines.local.processes import Placement
-from roundel._job import checks
-from roundel._job.engine import Crew, Engine, Source, Workers
+from roundel._job.engine import Crew, Engine, Offer, Source, Workers
 from roundel._job.prediction import Predict, extended
 from roundel._job.resources import usable_cores
 from roundel._job.task import Task
@@ -31,10 +30,13 @@ class LocalEngine(Engine):
     def start(self, task: Task, source: Source, workers: Workers) -> Crew:
         assert task.shard is not None
         gpus = (lambda: 0) if workers.use_gpu is False else workers.count_gpus
-        size = checks.count_or("num_proc", workers.count, lambda: gpus() or usable_cores())
+        size = workers.size(lambda: gpus() or usable_cores())
         limit = task.shard.memory_limit
         parts = parts_of(source, task, lambda each, columns: sources.split(each.rows, size, columns, limit))
         return TaskCrew(task, Placement(place_ranks(size)), parts=parts)
+
+    def offer(self, source: Source, workers: Workers) -> Offer:
+        return offer_here(workers)
 
     def transform(self, source: Source, predict: Predict) -> Any:
         df, fields, predict = source.df, predict.fields, predict.on_gpu("0")

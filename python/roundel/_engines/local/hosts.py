@@ -46,10 +46,8 @@ class Host:
             return False
 
 
-def place_ranks(
-    num_proc: int, hosts: str | None = None, hostfile: str | os.PathLike[str] | None = None
-) -> list[Host]:
-    """Fill the hosts in the order listed, and leave out those that are not needed."""
+def listed_slots(num_proc: int, hosts: str | None, hostfile: str | os.PathLike[str] | None) -> dict[str, int]:
+    """Return each host's, having checked that they are enough."""
     if hosts is not None and hostfile is not None:
         raise ValueError("give either hosts or a host file, not both")
     if hostfile is not None:
@@ -64,7 +62,25 @@ def place_ranks(
         slots[name] = slots.get(name, 0) + count
     if (total := sum(slots.values())) < num_proc:
         raise ValueError(f"{num_proc} processes were asked for, but the hosts have only {total} slots")
+    return slots
 
+
+def slots_in(lines: str, default: int | None) -> dict[str, int]:
+    """Read what a discovery script has printed."""
+    slots = {}
+    for line in filter(None, map(str.strip, lines.splitlines())):
+        name, count = _parse(_LIST_ENTRY, line, "the discovery script", "host:2")
+        if (is_bare := line.strip("[]") == name) and default is None:
+            raise ValueError(f"the discovery script gives {line!r} no slots, and --slots-per-host is not set")
+        slots[name] = default if is_bare and default else count
+    return slots
+
+
+def place_ranks(
+    num_proc: int, hosts: str | None = None, hostfile: str | os.PathLike[str] | None = None
+) -> list[Host]:
+    """Fill the hosts in the order listed, and leave out those that are not needed."""
+    slots = listed_slots(num_proc, hosts, hostfile)
     placed = []
     first = 0
     for name, count in slots.items():

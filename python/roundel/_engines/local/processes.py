@@ -48,6 +48,7 @@ class Placement:
     env: Mapping[str, str] = dataclasses.field(default_factory=dict)
     python: str = sys.executable
     verbose: bool = False
+    place: Mapping[str, str] = dataclasses.field(default_factory=dict)  # of one rank, in an elastic job
 
     @property
     def size(self) -> int:
@@ -165,7 +166,10 @@ class ProcessCrew(Crew):
         for each in self._agents:
             command, folder, env = self._process_on(each.host)
             env |= of_job
-            ranks = [(rank, with_master(variables[rank], *master)) for rank in each.host.ranks]
+            ranks = [
+                (rank, with_master({**variables[rank], **placement.place}, *master))
+                for rank in each.host.ranks
+            ]
             order = Message("start", command=command, cwd=folder, env=env, stale=stale_names(), ranks=ranks)
             if not each.host.shares_loopback:
                 order.fields["lifeline"] = (

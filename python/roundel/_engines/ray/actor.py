@@ -6,7 +6,7 @@ import faulthandler
 import os
 import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import ray
 
@@ -14,7 +14,7 @@ from roundel._comm import settings, state
 from roundel._comm.launch import Launch, network_id
 from roundel._comm.launchers.board import ask_board
 from roundel._comm.launchers.own import DIAL_SECONDS
-from roundel._comm.process_sets import natives
+from roundel._comm.process_sets import Refusal, natives
 from roundel._errors import HorovodInternalError
 from roundel._job import worker
 from roundel._job.environment import with_master
@@ -175,21 +175,15 @@ class _Seat(worker.Seat):
         return shared
 
 
-class _IdleSet:
-    """Stands in for the core's handle of a process set whose other members have no call to make."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise RuntimeError(
-            "execute_single runs on rank 0 alone, so a collective in it would wait for ever: "
-            "use execute or run, which call every rank"
-        )
-
-
 @contextlib.contextmanager
 def _collectives_refused() -> Iterator[None]:
     """Idle ranks look merely slow to the core, which would wait for them without end."""
     shared = {number: native for number, native in natives.items() if len(native.ranks) > 1}
-    idle = cast(Any, _IdleSet())
+    idle: Any = Refusal(
+        RuntimeError,
+        "execute_single runs on rank 0 alone, so a collective in it would wait for ever: "
+        "use execute or run, which call every rank",
+    )
     natives.update(dict.fromkeys(shared, idle))
     try:
         yield

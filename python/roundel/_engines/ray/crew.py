@@ -1,17 +1,21 @@
 """One call of a function on a team's ranks, from the driver."""
 
 import concurrent.futures
+import dataclasses
 import functools
-import time
 from collections.abc import Sequence
 from typing import Any
 
 import ray
 
+from roundel._comm import settings
 from roundel._comm.channel import Message
+from roundel._engines.ray import placement
 from roundel._engines.ray.actor import Order
+from roundel._engines.ray.options import RayBackend
 from roundel._engines.ray.team import Team, failure_of
-from roundel._job.engine import Crew
+from roundel._job import checks
+from roundel._job.engine import Crew, Offer
 from roundel._job.failure import Failure
 from roundel._job.output import Output
 from roundel._job.supervisor import Supervisor
@@ -19,6 +23,7 @@ from roundel._job.task import Task
 from roundel._pickling import Pickled
 
 _LAST_OUTPUT_SECONDS = 0.3
+_HIRING_SECONDS = 20.0  # for room that was free a moment ago
 _OBITUARY_SECONDS = 1.0  # for Ray to say how an actor died
 
 
@@ -40,7 +45,6 @@ class RayCrew(Crew):
         size = len(team.actors)
         actors = team.actors[: 1 if rank_0_only else size]
         self._answers: dict[int, Pickled] = {}
-        self._silent_since: dict[int, float] = {}
         self.supervisor = supervisor = Supervisor(
             size, Output(size), loopback_only=team.beside_driver, interfaces=team.interfaces
         )
@@ -62,7 +66,7 @@ class RayCrew(Crew):
 
     def wait(self) -> None:
         self.supervisor.wait(self._is_over)
-        if len(self._answers) < len(self.refs):
+        if not self._has_all():
             raise RuntimeError("the workers were shut down before the call had ended")
 
     def stop(self, cause: BaseException | None) -> None:
@@ -79,17 +83,21 @@ class RayCrew(Crew):
             if self._dismisses:
                 team.dismiss()
 
+    def recalled(self) -> list[int]:
+        draining = placement.draining_nodes()
+        return [rank for rank, node in enumerate(self.team.nodes) if node in draining]
+
     def results(self) -> list[Any]:
-        return [self._answers.pop(rank).open() for rank in range(len(self.refs))]
+        return [self._answers.pop(rank, Pickled(None)).open() for rank in range(len(self.refs))]
+
+    def _has_all(self) -> bool:
+        return len(self.supervisor.results if self.supervisor.tolerates_losses else self._answers) == len(
+            self.refs
+        )
 
     def _is_over(self) -> bool:
         # Ray does not notice a death while a forked child, such as a DataLoader's, has the actor's sockets.
-        supervisor, now = self.supervisor, time.monotonic()
-        for rank in supervisor.hellos.keys() - supervisor.links.keys() - supervisor.results.keys():
-            if now - self._silent_since.setdefault(rank, now) > _OBITUARY_SECONDS:
-                supervisor.inquest.add(Failure(rank, "died, or was cut off from the driver"))
-                return False
-        return len(self._answers) == len(self.refs) or not self.team.active
+        return not self.supervisor.mourn(_OBITUARY_SECONDS) and (self._has_all() or not self.team.active)
 
     def _hear(self, rank: int, future: concurrent.futures.Future[Pickled | Failure]) -> None:
         """On one of Ray's threads."""
@@ -100,3 +108,19 @@ class RayCrew(Crew):
         else:
             self._answers[rank] = answer
             self.supervisor.inbox.put(Message("answered"))
+
+
+def hire(task: Task, options: RayBackend, node: str | None = None) -> Crew:
+    """Start one worker of an elastic job, on the node with this address if one is given."""
+    resources = options._resources() | ({} if node is None else {f"node:{node}": 0.001})
+    options = dataclasses.replace(options, placement_group_timeout_s=_HIRING_SECONDS)
+    return RayCrew(Team(placement.Demand(resources, 1), options), task, [None])
+
+
+def offer_of(options: RayBackend) -> Offer:
+    return Offer(
+        room=functools.partial(placement.free, options._resources(), options.use_current_placement_group),
+        hire=functools.partial(hire, options=options),
+        timeout=options.start_timeout or settings.start_timeout(),
+        interfaces=checks.interface_names(options.nics),
+    )

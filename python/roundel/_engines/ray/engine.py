@@ -13,12 +13,12 @@ from ray.data.dataset import MaterializedDataset
 from roundel._data.held_out import marked
 from roundel._engines.ray import datasets, placement
 from roundel._engines.ray.blocks import BlockPart, Slice, read_block
-from roundel._engines.ray.crew import RayCrew
+from roundel._engines.ray.crew import RayCrew, offer_of
 from roundel._engines.ray.options import RayBackend
 from roundel._engines.ray.pickling import RayPickled
 from roundel._engines.ray.team import Team
 from roundel._job.assignment import assign
-from roundel._job.engine import Crew, Engine, Source, Workers, engine_name
+from roundel._job.engine import Crew, Engine, Offer, Source, Workers, engine_name
 from roundel._job.prediction import Predict, extended, load_once
 from roundel._job.reused_process import project_path
 from roundel._job.run import run_job
@@ -45,9 +45,9 @@ class RayEngine(Engine):
     def start(self, task: Task, source: Source, workers: Workers) -> Crew:
         """The Dataset is computed before the workers are placed, so neither waits for the other's CPUs."""
         assert task.shard is not None
-        options = with_gpus(source.options or RayBackend(workers.count), workers.use_gpu)
+        options = _options(source, workers)
         resources, use_current = options._resources(), options.use_current_placement_group
-        size = int(options.num_proc or placement.capacity(resources, use_current) or 1)
+        size = int(options.num_proc or workers.bounded(placement.capacity(resources, use_current)))
         ds = datasets.projected(source.df, task.shard.columns)
         if not isinstance(ds, MaterializedDataset) and not (use_current and placement.current_group()):
             # A job that cannot be placed should say so before the work of computing its rows.
@@ -59,7 +59,7 @@ class RayEngine(Engine):
         is_local = not workers.repeatable if options.locality is None else options.locality
         homes = datasets.homes_of(blocks) if is_local else None
         strategy = "SPREAD" if len({*(homes or ())} - {None}) > 1 else "PACK"
-        team = Team(placement.Demand(resources, size, strategy=strategy), options)
+        team = Team(placement.Demand(resources, size, 1, strategy, not workers.is_elastic), options)
         try:
             parts = [
                 BlockPart([Slice(i, blocks[i].ref, *rows) for i, *rows in own], task.shard.columns)
@@ -69,6 +69,9 @@ class RayEngine(Engine):
         except BaseException as error:
             team.abort(error)
             raise
+
+    def offer(self, source: Source, workers: Workers) -> Offer:
+        return offer_of(_options(source, workers))
 
     def join(self, source: Source, held_out: Source, columns: list[str]) -> Source:
         def with_mark(ds: Dataset, is_held_out: bool) -> Dataset:
@@ -102,6 +105,15 @@ class RayEngine(Engine):
         options: Any = {"num_gpus": 1, "batch_size": _GPU_TASK_ROWS} if on_gpus else {"batch_size": None}
         # With no format a block comes as it is, so only its features are converted.
         return ds.map_batches(roundel_predict, batch_format=None, zero_copy_batch=True, **options)
+
+
+def _options(source: Source, workers: Workers) -> RayBackend:
+    options = source.options or RayBackend()
+    if workers.count is not None:
+        options = dataclasses.replace(options, num_proc=workers.count)
+    # Every worker of an elastic job is to have a GPU, or none, however many it starts with.
+    judged = dataclasses.replace(options, num_proc=workers.least) if workers.is_elastic else options
+    return dataclasses.replace(options, use_gpu=with_gpus(judged, workers.use_gpu).use_gpu)
 
 
 def with_gpus(options: RayBackend, use_gpu: bool | None) -> RayBackend:

@@ -5,17 +5,18 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
-from roundel import _elastic
 from roundel._engines.ray.actor import BaseHorovodWorker
 from roundel._engines.ray.background import Background
 from roundel._engines.ray.crew import RayCrew
+from roundel._engines.ray.elastic import Callbacks, Elastic, discovery_in
 from roundel._engines.ray.options import PLACEMENT_SECONDS, RayBackend
 from roundel._engines.ray.pickling import RayPickled
 from roundel._engines.ray.placement import Demand
 from roundel._engines.ray.team import Team
 from roundel._job import checks
+from roundel._job.elastic_program import HostDiscovery, Limits
 from roundel._job.engine import Crew
 from roundel._job.task import Task
 
@@ -33,6 +34,7 @@ class Settings:
     ssh_str: str | None = dataclasses.field(default=None, repr=False)
     placement_group_timeout_s: float = PLACEMENT_SECONDS
     nics: str | Iterable[str] | None = None
+    discovery: HostDiscovery | None = None
 
     def __post_init__(self) -> None:
         checks.check_positive("timeout_s", self.timeout_s)
@@ -53,9 +55,10 @@ class RayExecutor:
         use_gpu: reserve GPUs. Each rank sees all of the job's on its node, and its local rank picks one.
         gpus_per_worker: how many each rank reserves; by default one.
         use_current_placement_group: inside a placement group, as in a Tune trial, put the ranks in it.
-
-    `min_workers`, `max_workers`, `reset_limit` and `cooldown_range` are for elastic training, and raise
-    `NotImplementedError`. `elastic_timeout` and `override_discovery` have no effect.
+        min_workers, max_workers: in place of `num_workers`, the bounds of an elastic job. Each call makes
+            its own actors, for all the slots that there are, and returns the results of those that finish.
+        reset_limit, cooldown_range, elastic_timeout: as for `roundel.run`, and the seconds to wait for slots.
+        override_discovery: if False, `settings.discovery` lists the hosts in place of Ray.
     """
 
     __module__ = "roundel.ray"
@@ -83,8 +86,9 @@ class RayExecutor:
             raise ValueError("give num_workers, or min_workers for elastic training, not both")
         if max_workers is not None and min_workers is None:
             raise ValueError("max_workers needs min_workers; for a fixed number of ranks give num_workers")
-        checks.refuse_elastic(min_workers=min_workers, reset_limit=reset_limit, cooldown_range=cooldown_range)
-        if num_workers is None and num_hosts is None:
+        if min_workers is None and (reset_limit, cooldown_range) != (None, None):
+            raise ValueError("reset_limit and cooldown_range need min_workers")
+        if num_workers is None and num_hosts is None and min_workers is None:
             raise ValueError("give num_workers, or num_hosts with num_workers_per_host")
         self.settings = settings
         self._workers = None if num_workers is None else checks.check_count("num_workers", num_workers)
@@ -98,6 +102,11 @@ class RayExecutor:
         )
         self._team: Team | None = None
         self._background: Background | None = None
+        self._elastic: Elastic | None = None
+        self._make_executable: Callable[[], Any] | None = None  # of an elastic executor that has started
+        if min_workers is not None:
+            limits = Limits.of(None, min_workers, max_workers, elastic_timeout, reset_limit, cooldown_range)
+            self._elastic = Elastic(limits, self._options, discovery_in(settings, override_discovery))
 
     @classmethod
     def create_settings(
@@ -158,6 +167,12 @@ class RayExecutor:
             nics=self.settings.nics,
             env=extra_env_vars,
         )
+        if self._elastic is not None:
+            self._elastic.options = options
+            self._elastic.await_slots()
+            make = executable_cls or (lambda: None)
+            self._make_executable = functools.partial(make, *executable_args or (), **executable_kwargs or {})
+            return
         build = _task(
             BaseHorovodWorker.start_executable, (executable_cls, executable_args, executable_kwargs)
         )
@@ -174,13 +189,18 @@ class RayExecutor:
         fn: Callable[..., T],
         args: Iterable[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
-        callbacks: object = None,
+        callbacks: Callbacks = None,
     ) -> list[T]:
         """Call `fn(*args, **kwargs)` on every rank, and return the results by rank.
 
         What `fn` leaves in its process is there for the next call, the initialised group included. A rank
-        whose `fn` has returned counts as joined until all have. `callbacks` has no effect.
+        whose `fn` has returned counts as joined until all have. In an elastic job `callbacks` get, here,
+        each dict that a worker gives to `ray_logger.log`.
         """
+        if self._elastic is not None:
+            if self._make_executable is None:
+                raise RuntimeError("this RayExecutor is not running; call start()")
+            return self._elastic.run(fn, tuple(args or ()), kwargs or {}, callbacks)
         return self._call(_task(fn, args, kwargs)).results()
 
     def run_remote(
@@ -194,8 +214,10 @@ class RayExecutor:
         self._background = self._background or Background(team)
         return self._background.serve(RayCrew(team, task))
 
-    def execute(self, fn: Callable[[Any], T], callbacks: object = None) -> list[T]:
+    def execute(self, fn: Callable[[Any], T], callbacks: Callbacks = None) -> list[T]:
         """As `run`, calling `fn(executable)`: the object that `start` built, or None."""
+        if self._elastic is not None:
+            return self.run(lambda make: fn(make()), [self._make_executable], callbacks=callbacks)
         return self._call(_on_executable(fn), on_worker=True).results()
 
     def execute_single(self, fn: Callable[[Any], T]) -> T:
@@ -206,7 +228,7 @@ class RayExecutor:
     def shutdown(self) -> None:
         """End the actors, and remove the placement group if `start` made it. A repeat is harmless."""
         team, background = self._team, self._background
-        self._team = self._background = None
+        self._team = self._background = self._make_executable = None
         if team is None:
             return
         if background is not None:
@@ -217,6 +239,8 @@ class RayExecutor:
         team.dismiss()
 
     def _running(self) -> Team:
+        if self._elastic is not None:
+            raise NotImplementedError("an elastic RayExecutor has only run and execute")
         team = self._team
         if team is None or not team.active:
             cause = team.cause if team else None
@@ -235,14 +259,3 @@ def _on_executable(fn: Callable[[Any], Any]) -> Task:
     if not callable(fn):
         raise TypeError(f"the function to run must be callable, not {type(fn).__name__}")
     return _task(BaseHorovodWorker.execute, (fn,))
-
-
-class ElasticRayExecutor(_elastic.Refused):
-    """Raises `NotImplementedError`: use `RayExecutor` with a fixed number of ranks."""
-
-    __module__ = "roundel.ray"
-
-    @staticmethod
-    def create_settings(*args: Any, **kwargs: Any) -> NoReturn:
-        """Raise `NotImplementedError`."""
-        _elastic.refuse("ElasticRayExecutor")

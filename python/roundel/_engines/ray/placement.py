@@ -26,6 +26,7 @@ class Demand:
     bundles: int
     per_bundle: int = 1
     strategy: str = "PACK"
+    reserves: bool = True  # otherwise each actor has only its own room, which is free again once it is lost
 
     @property
     def workers(self) -> int:
@@ -52,18 +53,22 @@ class Room:
         if current is None:
             self._group = _reserve(demand, timeout)
             self._bundles = [*range(demand.bundles)]
+            if not demand.reserves:
+                self.release()
         else:
             self._group = current
             self._bundles = self._choose_bundles()
 
     def actor_options(self) -> list[dict[str, Any]]:
         """Return the options of each worker's actor."""
-        resources = self._demand.resources
+        resources, is_held = self._demand.resources, self._demand.reserves or not self._owned
         return [
             {
                 "num_cpus": resources["CPU"],
                 "num_gpus": resources.get("GPU", 0),
-                "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, bundle, False),
+                "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, bundle, False)
+                if is_held
+                else "SPREAD",
             }
             for bundle in self._bundles
             for _ in range(self._demand.per_bundle)
@@ -71,7 +76,7 @@ class Room:
 
     def await_actors(self, greetings: list[Any]) -> None:
         """Wait for the actors' first answers. In a group that is not ours, others may have the room."""
-        timeout = None if self._owned else self._timeout
+        timeout = None if self._owned and self._demand.reserves else self._timeout
         started, waiting = ray.wait(greetings, num_returns=len(greetings), timeout=timeout)
         if waiting:
             raise TimeoutError(
@@ -85,10 +90,10 @@ class Room:
 
     def _choose_bundles(self) -> list[int]:
         demand = self._demand
-        fits = [_times(demand.bundle, bundle) for bundle in self._group.bundle_specs]
+        fits = [times(demand.bundle, bundle) for bundle in self._group.bundle_specs]
         if demand.strategy == "STRICT_SPREAD":
             # The last ones, since the first is where Tune puts the trial itself.
-            chosen = [index for index, times in enumerate(fits) if times][-demand.bundles :]
+            chosen = [index for index, count in enumerate(fits) if count][-demand.bundles :]
         else:
             chosen = [_ANY_BUNDLE] * min(sum(fits), demand.bundles)
         if len(chosen) < demand.bundles or _room_in(self._group, demand.resources) < demand.workers:
@@ -123,8 +128,16 @@ def capacity(resources: Resources, use_current: bool) -> int:
         homes = ray.util.placement_group_table(group)["bundles_to_node_id"]
         held = [(homes[index], bundle) for index, bundle in enumerate(group.bundle_specs)]
     return sum(
-        _times(resources, _less(offered, _total([share for home, share in held if home == node], resources)))
+        times(resources, _less(offered, _total([share for home, share in held if home == node], resources)))
         for node, offered in _nodes().items()
+    )
+
+
+def free(resources: Resources, use_current: bool, running: int) -> int:
+    """Count the further workers that could start now, beside those of the job that are `running`."""
+    spare = capacity(resources, use_current) - running
+    return (
+        spare if use_current and current_group() else min(spare, times(resources, ray.available_resources()))
     )
 
 
@@ -165,14 +178,14 @@ def _shortage(demand: Demand) -> str:
     nodes, names = [*_nodes().values()], demand.resources
     free = _amounts(_total([ray.available_resources()], names))
     text = f"{demand}, but the Ray cluster has {_amounts(_total(nodes, names))}, with {free} free"
-    fits = [_times(demand.bundle, node) for node in nodes]
+    fits = [times(demand.bundle, node) for node in nodes]
     large_enough = sum(map(bool, fits))
     if demand.strategy == "STRICT_SPREAD" and large_enough < demand.bundles:
         each = _amounts(demand.bundle)
         return f"{text}. It takes {demand.bundles} node(s) with {each} each, and there are {large_enough}"
     if sum(fits) >= demand.bundles:
         return f"{text}. Other actors or tasks hold the rest, as Spark's executors do until Spark is stopped"
-    if _times(demand.bundle, _total(nodes, names)) >= demand.bundles:
+    if times(demand.bundle, _total(nodes, names)) >= demand.bundles:
         return f"{text}. A worker's share must be on one node, which leaves room for {sum(fits)}"
     return text
 
@@ -191,14 +204,14 @@ def _own() -> Resources:
 def _room_in(group: PlacementGroup, resources: Resources) -> int:
     bundles = group.bundle_specs
     left = _less(_total(bundles, resources), _own())
-    return min(_times(resources, left), sum(_times(resources, bundle) for bundle in bundles))
+    return min(times(resources, left), sum(times(resources, bundle) for bundle in bundles))
 
 
 def _less(offered: Resources, taken: Resources) -> Resources:
     return {name: amount - taken.get(name, 0) for name, amount in offered.items()}
 
 
-def _times(wanted: Resources, offered: Resources) -> int:
+def times(wanted: Resources, offered: Resources) -> int:
     return min(int(offered.get(name, 0) / amount + _ROUNDING) for name, amount in wanted.items())
 
 
@@ -208,3 +221,8 @@ def _total(places: list[Any], names: Iterable[str]) -> dict[str, float]:
 
 def _amounts(resources: Resources) -> str:
     return " and ".join(f"{amount:g} {name}{'s' * (amount != 1)}" for name, amount in resources.items())
+
+
+def draining_nodes() -> set[str]:
+    """Ray has no public call for this; Ray Data and Ray Train use the same one."""
+    return set(ray._private.state.state.get_draining_nodes())

@@ -1,13 +1,16 @@
 """The public functions of roundel.spark."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import IO, TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
-from roundel import _elastic
 from roundel._engines.spark import crew
+from roundel._engines.spark.classic import ClassicCluster
 from roundel._engines.spark.engine import ENGINE
 from roundel._engines.spark.options import Options
+from roundel._engines.spark.sessions import active_cluster
+from roundel._job.elastic_program import ElasticProgram, Limits, as_member
 from roundel._job.engine import Source, Workers, engine_name
 from roundel._job.run import run_job
 from roundel._job.task import ShardOptions, Task
@@ -93,6 +96,57 @@ def run_on_dataframe(
     return run_job(fn, source, Workers(), ShardOptions(columns, bool(balance), memory_limit), args, kwargs)
 
 
-def run_elastic(*args: Any, **kwargs: Any) -> NoReturn:
-    """Raise `NotImplementedError`: elastic training is not built."""
-    _elastic.refuse("run_elastic")
+def run_elastic(
+    fn: Callable[..., T],
+    args: Iterable[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int | None = None,
+    min_num_proc: int | None = None,
+    max_num_proc: int | None = None,
+    start_timeout: float | None = None,
+    elastic_timeout: float | None = None,
+    reset_limit: int | None = None,
+    env: Mapping[str, str] | None = None,
+    stdout: IO[str] | None = None,
+    stderr: IO[str] | None = None,
+    verbose: int = 1,
+    nics: str | Iterable[str] | None = None,
+    prefix_output_with_timestamp: bool = False,
+    min_np: int | None = None,
+    max_np: int | None = None,
+) -> list[T]:
+    """As `run`, for a function that uses `elastic.run`. The results are the last group's, by rank.
+
+    It submits `max_num_proc` tasks, and starts once `num_proc` of them run. Both bounds default to that.
+    A task that fails is started again, as a new host, until it has failed `spark.task.maxFailures` times.
+    """
+    if not isinstance(cluster := active_cluster(), ClassicCluster):
+        raise NotImplementedError(
+            "the workers of run_elastic must reach the driver, which Spark Connect rules out"
+        )
+    options = Options(
+        None,
+        start_timeout,
+        None,
+        None,
+        None,
+        env,
+        stdout,
+        stderr,
+        verbose,
+        nics,
+        prefix_output_with_timestamp,
+    )
+    Task.of(fn, args := tuple(args), kwargs)  # so that what cannot be sent is refused now
+    first = cluster.default_size(options.timeout()) if num_proc is None else num_proc
+    most, tries = max_np or max_num_proc or first, int(cluster.setting("spark.task.maxFailures", "4"))
+    limits = Limits.of(first, min_np or min_num_proc, most, elastic_timeout, reset_limit)
+    offer = crew.offer_of(cluster, options, Workers())
+    return ElasticProgram(
+        limits._replace(ban=lambda failures: 0 if failures < tries else math.inf),
+        lambda: {f"task {number}": 1 for number in range(most)},
+        lambda seat: offer.hire(Task.of(as_member, (seat, fn, args, kwargs or {}))),
+        offer.loopback_only,
+        offer.interfaces,
+        starts_at_once=False,
+    ).run()

@@ -1,4 +1,4 @@
-"""One rank, as a task of the barrier stage.
+"""One rank, as a task of the barrier stage, or as one that stands in for that (see loose.py).
 
 The link to the driver makes things quick, but the job does not depend on it: without it, as always
 under Spark Connect, results and output travel as the stage's rows, a failure as the task's exception, and
@@ -12,15 +12,16 @@ import socket
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import pyarrow as pa
-from pyspark import BarrierTaskContext
+from pyspark import BarrierTaskContext, TaskContext
 
 from roundel._comm import settings
 from roundel._comm.channel import Message
 from roundel._comm.launchers.board import ask_board
 from roundel._comm.objects import broadcast_object
-from roundel._engines.spark import outcomes
+from roundel._engines.spark import loose, outcomes
 from roundel._engines.spark.gathering import Gathering, LateLaunch
 from roundel._engines.spark.handoff import Batches, Reader
 from roundel._engines.spark.outcomes import Transcript, failure_text
@@ -35,7 +36,7 @@ from roundel._job.task import Task
 
 NO_ROWS = "the data has zero rows"
 
-_SPARK_REPORT_SECONDS = 5.0  # only Spark knows why it broke off a rank's rows
+SPARK_REPORT_SECONDS = 5.0  # only Spark knows why it broke off a rank's rows
 _TASKS_START_SECONDS = 600.0  # Spark starts them together, but a cold Python worker can be slow
 
 
@@ -52,11 +53,19 @@ class Assignment:
     start_timeout: float
     interfaces: Sequence[str]
     piece_bytes: int
+    is_loose: bool
     schema: pa.Schema | None = None
     read: Reader | None = None
 
     def run(self, batches: Batches) -> Iterator[pa.RecordBatch]:
-        seat = _Seat(self, batches)
+        context: Any = TaskContext.get() if self.is_loose else BarrierTaskContext.get()
+        if not self.is_loose:
+            hosts = [info.address.rpartition(":")[0] for info in context.getTaskInfos()]
+            seat = _Seat(self, batches, context, hosts, len(set(hosts)) == 1 and _is_own(hosts[0]))
+        elif met := loose.arrive(self.relay or "", self.secret or "", context.partitionId()):
+            seat = _Seat(self, batches, context, met["hosts"], met["one_host"])
+        else:
+            return
         result = seat.run()
         yield from outcomes.rows_of(seat.rank, seat.transcript.pieces(), result, self.piece_bytes)
 
@@ -80,26 +89,28 @@ def _is_own(host: str) -> bool:
 
 
 class _Seat(worker.Seat):
-    def __init__(self, assignment: Assignment, batches: Batches) -> None:
+    def __init__(
+        self, assignment: Assignment, batches: Batches, context: Any, hosts: list[str], one_host: bool
+    ) -> None:
         self._job = assignment
         self._batches = batches
-        self._context = BarrierTaskContext.get()
+        self._context = context
         self.link = None
         self._input_failed = False
         self._own_port: int | None = None
-        hosts = [info.address.rpartition(":")[0] for info in self._context.getTaskInfos()]
         # With data the rank is the partition, so that the batches do not depend on where tasks are placed.
         partitions = order_of_partitions(hosts, by_host=assignment.read is None)
         self._hosts = [hosts[partition] for partition in partitions]
         self.rank = partitions.index(self._context.partitionId())
         self._place = rank_variables(self._hosts)[self.rank]
         self.transcript = Transcript()
-        self._gathering = Gathering(self._context, self.rank, assignment.secret, assignment.start_timeout)
+        barrier: Any = loose.NoBarrier() if assignment.is_loose else context
+        self._gathering = Gathering(barrier, self.rank, assignment.secret, assignment.start_timeout)
         self.launch = LateLaunch(
             rank=self.rank,
             size=assignment.size,
             share_address=self._share_address,
-            one_host=len(set(hosts)) == 1 and _is_own(hosts[0]),
+            one_host=one_host,
             start_timeout=assignment.start_timeout,
             interfaces=assignment.interfaces,
             gathers=True,
@@ -125,10 +136,13 @@ class _Seat(worker.Seat):
         )
 
     def _connect(self) -> None:
-        job, partition = self._job, self._context.partitionId()
+        job, place = (
+            self._job,
+            {"partition": self._context.partitionId(), "task": self._context.taskAttemptId()},
+        )
         if job.relay is not None and job.secret is not None:
             with contextlib.suppress(HorovodInternalError):
-                self.link = Link(job.relay, job.secret, is_optional=True, rank=self.rank, partition=partition)
+                self.link = Link(job.relay, job.secret, is_optional=True, rank=self.rank, **place)
                 self.link.watch()
         self.transcript.link = self.link
 
@@ -180,7 +194,7 @@ class _Seat(worker.Seat):
         except Exception as error:
             self._input_failed = True
             if self.link is not None:
-                self.link.send(Message("report follows", seconds=_SPARK_REPORT_SECONDS))
+                self.link.send(Message("report follows", seconds=SPARK_REPORT_SECONDS))
                 self.link.close()  # so that this rank makes no report of its own
             # Arrow's own error can be a ValueError, which the other ranks would report as bad data.
             raise ConnectionError(f"Spark broke off the rows: {error}") from error

@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import pickle
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.resource import ResourceProfile, ResourceProfileBuilder, TaskResourceRequests
+from pyspark.sql import DataFrame, Row, SparkSession
 
 from roundel._engines.spark.cluster import Cluster
 
@@ -18,6 +20,26 @@ _PLAIN_NODES = frozenset(
 _choosing_python = threading.Lock()
 
 
+class Partitions:
+    """A stage whose partitions are computed one by one."""
+
+    def __init__(self, stage: DataFrame, gateway: Any) -> None:
+        """This runs the stages before it."""
+        self._frame: Any = stage._jdf
+        self._gateway = gateway
+        self.count: int = self._frame.javaToPython().getNumPartitions()
+
+    def collect(self, partition: int) -> list[Row]:
+        wanted = self._gateway.new_array(self._gateway.jvm.int, 1)
+        wanted[0] = partition
+        rdd = self._frame.javaToPython()  # a new one, since a failure ends every job that has the same
+        return [row for batch in rdd.collectPartitions(wanted)[0] for row in pickle.loads(batch)]
+
+    def release(self) -> None:
+        """Dynamic allocation keeps an executor for as long as it has shuffled data."""
+        self._frame.javaToPython().rdd().cleanShuffleDependencies(False)
+
+
 class ClassicCluster(Cluster):
     reaches_driver = True
 
@@ -26,12 +48,13 @@ class ClassicCluster(Cluster):
         if self._context._jsc is None:
             raise RuntimeError("this DataFrame's SparkSession has been stopped")
         self._jvm_context: Any = self._context._jsc.sc()
+        self._properties = self._jvm_context.getLocalProperties().clone()  # the caller's job group and pool
         super().__init__(session, str(self._context.master), self._context.startTime / 1000)
 
     def is_one_host(self) -> bool:
         if self._master.startswith("local"):
             return True
-        return len(set(self._hosts())) == 1 and not self._allocates_dynamically()
+        return len(set(self._hosts())) == 1 and not self.allocates_dynamically()
 
     def feeds_barrier_stage(self, df: DataFrame, size: int) -> bool:
         # The right number of partitions is not enough. Spark refuses a coalesce or a union anywhere in the
@@ -70,7 +93,7 @@ class ClassicCluster(Cluster):
                 self._context.pythonExec = usual
 
     def start_tagged(self, tag: str, action: Callable[[], None]) -> threading.Thread:
-        properties = self._jvm_context.getLocalProperties().clone()  # the job group and the pool
+        properties = self._properties.clone()
 
         def run() -> None:
             self._jvm_context.setLocalProperties(properties)
@@ -80,6 +103,35 @@ class ClassicCluster(Cluster):
         thread = threading.Thread(target=run, name="roundel-spark", daemon=True)
         thread.start()
         return thread
+
+    def partitions_of(self, stage: DataFrame) -> Partitions:
+        return Partitions(stage, self._context._gateway)
+
+    def gpu_tasks(self, least: int, timeout: float) -> tuple[ResourceProfile, float] | None:
+        """Return what gives a task a whole GPU, and how many such tasks there is room for.
+
+        None unless a task's default share is less, a stage may ask for more, and the `least` fit.
+        """
+        gpus = int(self.setting("spark.executor.resource.gpu.amount", "0"))
+        cores = int(self.setting("spark.executor.cores", "0"))
+        has_stages = self._master.startswith(("spark://", "local-cluster", "yarn", "k8s"))
+        is_shared = float(self.setting("spark.task.resource.gpu.amount", "0")) < 1
+        if not (gpus and cores and is_shared and has_stages and self._context.version >= "4"):
+            return None
+        self.default_size(timeout)  # which waits for executors that are starting
+        most = float(self.setting("spark.dynamicAllocation.maxExecutors", "inf"))
+        cpus = max(int(self.setting("spark.task.cpus", "1")), cores // gpus)
+        room = (most if self.allocates_dynamically() else len(self._hosts()) - 1) * min(gpus, cores // cpus)
+        wanted = TaskResourceRequests().cpus(cpus).resource("gpu", 1)
+        return (ResourceProfileBuilder().require(wanted).build, room) if room >= least else None
+
+    def is_decommissioned(self, task: int) -> bool:
+        """Return whether the executor of a running task is."""
+        scheduler = self._jvm_context.taskScheduler()
+        executor = scheduler.taskIdToExecutorId().get(task)
+        return bool(
+            executor.isDefined() and scheduler.getExecutorDecommissionState(executor.get()).isDefined()
+        )
 
     def cancel(self, tag: str) -> None:
         if self._context._jsc is not None:
@@ -93,7 +145,7 @@ class ClassicCluster(Cluster):
             info and info.numActiveTasks for info in map(tracker.getStageInfo, stages)
         )
 
-    def _setting(self, name: str, default: str) -> str:
+    def setting(self, name: str, default: str) -> str:
         return str(self._jvm_context.conf().get(name, default))
 
     def _executor_memory(self) -> str:

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import math
 import os
 import re
 import threading
@@ -53,15 +54,25 @@ class Cluster(abc.ABC):
         while (slots := self._slots()) is not None and slots < earlier and time.monotonic() < deadline:
             time.sleep(0.1)
         wanted = self._parallelism()
-        return min(wanted, slots or wanted)
+        return int(min(wanted, self._most_slots() if self.allocates_dynamically() else slots or wanted))
+
+    def slots_now(self, timeout: float) -> int:
+        self.default_size(timeout)  # which waits for executors that are starting
+        return self._slots() or 0
 
     def require_slots(self, size: int, timeout: float) -> None:
         """Refuse what Spark would answer with a JVM exception, or with ten minutes of retries."""
-        if self._allocates_dynamically():
-            raise ValueError(
-                "Spark cannot run a barrier stage under dynamic allocation; "
-                "start the session with spark.dynamicAllocation.enabled=false"
-            )
+        if self.allocates_dynamically():
+            if not self.reaches_driver:
+                raise ValueError(
+                    "under Spark Connect the ranks meet in a barrier stage, which dynamic allocation rules "
+                    "out; use a classic session, or spark.dynamicAllocation.enabled=false"
+                )
+            if size > (most := self._most_slots()):
+                raise ValueError(
+                    f"num_proc is {size}, but maxExecutors allows {most:g} task(s), and {ADVICE_ON_SLOTS}"
+                )
+            return
         slots, changed = self._slots(), time.monotonic()
         while slots is not None and slots < size:
             patience = (1 + self._may_grow()) * _SETTLE_SECONDS
@@ -84,20 +95,20 @@ class Cluster(abc.ABC):
         if (
             size
             and self._master.startswith(("yarn", "k8s"))
-            and not self._setting("spark.executor.pyspark.memory", "")
+            and not self.setting("spark.executor.pyspark.memory", "")
         ):
             # Python lives beside the heap, in what Spark adds to the container for it.
-            factor = self._setting(
+            factor = self.setting(
                 "spark.executor.memoryOverheadFactor", "0.4" if "k8s" in self._master else "0.1"
             )
             usual = max(float(factor) * _bytes_in(size, "m"), 384 << 20)
-            given = _bytes_in(self._setting("spark.executor.memoryOverhead", ""), "m")
+            given = _bytes_in(self.setting("spark.executor.memoryOverhead", ""), "m")
             found["ROUNDEL_EXECUTOR_OVERHEAD"] = str(int(given or usual))
         return found
 
     def max_result_bytes(self) -> int | None:
         """The most that one query may bring to the driver, if there is a limit."""
-        return _bytes_in(self._setting("spark.driver.maxResultSize", "1g"), "b") or None
+        return _bytes_in(self.setting("spark.driver.maxResultSize", "1g"), "b") or None
 
     @abc.abstractmethod
     def is_one_host(self) -> bool:
@@ -130,7 +141,7 @@ class Cluster(abc.ABC):
         """Whether a job with `tag` has been submitted and has no task running."""
 
     @abc.abstractmethod
-    def _setting(self, name: str, default: str) -> str: ...
+    def setting(self, name: str, default: str) -> str: ...
 
     @abc.abstractmethod
     def _executor_memory(self) -> str:
@@ -148,18 +159,28 @@ class Cluster(abc.ABC):
         """Whether fewer have registered than were asked for."""
 
     def _is_starting(self) -> bool:
-        return not self._is_local and not self._allocates_dynamically() and self._executors_are_due()
+        return not self._is_local and not self.allocates_dynamically() and self._executors_are_due()
+
+    def _most_slots(self) -> float:
+        """Under dynamic allocation. Where an executor's cores are not set, it may have any number."""
+        each = float(self.setting("spark.executor.cores", "inf")) / float(
+            self.setting("spark.task.cpus", "1")
+        )
+        executors = float(self.setting("spark.dynamicAllocation.maxExecutors", "inf"))
+        return executors * (each if math.isinf(each) else int(each))
 
     def _may_grow(self) -> bool:
+        if self.allocates_dynamically():
+            return False
         if not self._master.startswith("spark://") or time.time() - self._started > _YOUNG_SECONDS:
             return False
-        most = float(self._setting("spark.cores.max", "inf")) / float(self._setting("spark.task.cpus", "1"))
+        most = float(self.setting("spark.cores.max", "inf")) / float(self._setting("spark.task.cpus", "1"))
         return (self._slots() or 0) + 1 <= most
 
-    def _allocates_dynamically(self) -> bool:
-        enabled = self._setting("spark.dynamicAllocation.enabled", "").strip().lower() == "true"
+    def allocates_dynamically(self) -> bool:
+        enabled = self.setting("spark.dynamicAllocation.enabled", "").strip().lower() == "true"
         return enabled and not self._is_local
 
     def _executors_asked_for(self) -> int:
         test_cluster = re.match(r"local-cluster\[\s*(\d+)", self._master)
-        return int(test_cluster[1] if test_cluster else self._setting("spark.executor.instances", "1"))
+        return int(test_cluster[1] if test_cluster else self.setting("spark.executor.instances", "1"))

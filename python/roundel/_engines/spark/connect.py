@@ -26,8 +26,8 @@ class ConnectCluster(Cluster):
         self.session = session
         self._settings: dict[str, str | None] = {}
         self._idle: dict[str, bool] = {}  # by tag, as the server last reported it
-        started = self._setting("spark.app.startTime", "")
-        master = self._setting("spark.master", "")
+        started = self.setting("spark.app.startTime", "")
+        master = self.setting("spark.master", "")
         super().__init__(session, master, int(started) / 1000 if started else time.time())
 
     def is_one_host(self) -> bool:
@@ -85,7 +85,7 @@ class ConnectCluster(Cluster):
         # Silence proves nothing: a server can be set to report no progress.
         return self._idle.get(tag, False)
 
-    def _setting(self, name: str, default: str) -> str:
+    def setting(self, name: str, default: str) -> str:
         if name not in self._settings:
             try:
                 self._settings[name] = self.session.conf.get(name, None)
@@ -94,7 +94,7 @@ class ConnectCluster(Cluster):
         return self._settings[name] or default
 
     def _executor_memory(self) -> str:
-        size = self._setting("spark.executor.memory", "1g" if self._master else "")
+        size = self.setting("spark.executor.memory", "1g" if self._master else "")
         return f"{size}m" if size.isdecimal() else size
 
     def _parallelism(self) -> int:
@@ -107,9 +107,9 @@ class ConnectCluster(Cluster):
         if (cores := self._cores()) is None:
             return None
         each = self._executor_cores() or cores or 1
-        tasks = int(each / float(self._setting("spark.task.cpus", "1")))
-        if gpus := float(self._setting("spark.task.resource.gpu.amount", "0")):
-            tasks = min(tasks, int(float(self._setting("spark.executor.resource.gpu.amount", "0")) / gpus))
+        tasks = int(each / float(self.setting("spark.task.cpus", "1")))
+        if gpus := float(self.setting("spark.task.resource.gpu.amount", "0")):
+            tasks = min(tasks, int(float(self.setting("spark.executor.resource.gpu.amount", "0")) / gpus))
             if not self._executor_cores() and not self._is_local:
                 return None  # the number of executors is not known
         return -(-cores // each) * tasks
@@ -122,10 +122,10 @@ class ConnectCluster(Cluster):
         """The default parallelism counts the executors' cores (but at least two), unless it has been set."""
         if local := re.fullmatch(r"local(?:\[\s*(\d+)[\s\d,]*\])?", self._master):
             return int(local[1] or 1)
-        if not self._master or any(self._setting(name, "") for name in _PARALLELISM_SETTINGS):
+        if not self._master or any(self.setting(name, "") for name in _PARALLELISM_SETTINGS):
             return None
         return self._parallelism()
 
     def _executor_cores(self) -> int | None:
-        cores = "" if self._is_local else self._setting("spark.executor.cores", "")
+        cores = "" if self._is_local else self.setting("spark.executor.cores", "")
         return int(cores) if cores else None

@@ -10,18 +10,19 @@ from pyspark.sql.functions import lit
 
 from roundel._data.held_out import HELD_OUT
 from roundel._engines.spark.backend import SparkBackend
-from roundel._engines.spark.crew import SparkCrew
+from roundel._engines.spark.classic import ClassicCluster
+from roundel._engines.spark.crew import crew_for, offer_of
 from roundel._engines.spark.layout import arrow_schema
 from roundel._engines.spark.options import Options
 from roundel._engines.spark.predictions import append_predictions, quoted
 from roundel._engines.spark.sessions import cluster_of, is_connect
-from roundel._job.engine import Crew, Engine, Source, Workers
+from roundel._job.engine import Crew, Engine, Offer, Source, Workers
 from roundel._job.prediction import Predict
 from roundel._job.task import Task
 
 
 class SparkEngine(Engine):
-    prepares_rows_first = True
+    divides_by_bytes = prepares_rows_first = True
 
     def open(self, df: DataFrame, backend: Any = None) -> Source:
         if not isinstance(backend, SparkBackend | None):
@@ -35,7 +36,14 @@ class SparkEngine(Engine):
         df = source.df
         if df.isStreaming:
             raise ValueError("a streaming DataFrame has no end, so it cannot be trained on; use foreachBatch")
-        return SparkCrew(task, cluster_of(df.sparkSession), source.options or Options(workers.count), df)
+        options = source.options or Options(workers.count)
+        return crew_for(task, cluster_of(df.sparkSession), options, df, workers)
+
+    def offer(self, source: Source, workers: Workers) -> Offer | None:
+        cluster = cluster_of(source.df.sparkSession)
+        if not isinstance(cluster, ClassicCluster):
+            return None
+        return offer_of(cluster, source.options or Options(), workers)
 
     def transform(self, source: Source, predict: Predict) -> DataFrame:
         return append_predictions(source.df, predict)
@@ -54,7 +62,7 @@ class SparkEngine(Engine):
         if not is_connect(session := source.df.sparkSession):
             return True
         one_task = dataclasses.replace(source.options or Options(), num_proc=1)
-        return all(SparkCrew(Task.of(shares_files), cluster_of(session), one_task).attend().results())
+        return all(crew_for(Task.of(shares_files), cluster_of(session), one_task).attend().results())
 
 
 ENGINE = SparkEngine()

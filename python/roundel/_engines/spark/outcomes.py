@@ -67,13 +67,13 @@ def fetch(stage: DataFrame, size: int, limit: int | None) -> list[Row]:
     return rows
 
 
-def opened(rows: Sequence[Row]) -> Iterator[tuple[Printed, memoryview]]:
-    """Yield each rank's output and pickled result, in order."""
+def opened(rows: Sequence[Row]) -> Iterator[tuple[int, Printed, memoryview]]:
+    """Yield each rank with its output and its pickled result."""
     ordered = sorted(rows, key=lambda row: (row.rank, row.number))
-    for _, own in itertools.groupby(ordered, lambda row: row.rank):
+    for rank, own in itertools.groupby(ordered, lambda row: row.rank):
         whole = b"".join(row.piece for row in own)
         output = pickle.load(file := io.BytesIO(whole))
-        yield output, memoryview(whole)[file.tell() :]
+        yield rank, output, memoryview(whole)[file.tell() :]
 
 
 class Transcript:
@@ -112,8 +112,13 @@ def failure_text(failure: Failure, transcript: Transcript) -> str:
     return _MARK + json.dumps({"failure": dataclasses.asdict(failure), "output": output})
 
 
-def explain(error: Exception, size: int, ranks: Mapping[int, int]) -> list[Message]:
-    """Turn Spark's error into messages for the supervisor. `ranks` are by partition, where they differ."""
+def explain(
+    error: Exception, size: int, ranks: Mapping[int, int], partition: int | None = None
+) -> list[Message]:
+    """Turn Spark's error into messages for the supervisor. `ranks` are by partition, where they differ.
+
+    `partition` is given if the job had only that one's task.
+    """
     text = str(error)
     if (start := text.find(_MARK + "{")) >= 0:
         with contextlib.suppress(json.JSONDecodeError):  # a Connect server can be set to cut errors short
@@ -124,6 +129,12 @@ def explain(error: Exception, size: int, ranks: Mapping[int, int]) -> list[Messa
                 for stream, data in report["output"]
             ]
             return [*output, failure.passed_on().message()]
+    if partition is not None and _DEATH.search(text):
+        return [
+            Failure(
+                ranks.get(partition, partition), f"died, and Spark reports:\n{_less_frames(text)}"
+            ).message()
+        ]
     if match := _FAILED_TASK.search(text):
         died = _DEATH.search(match[2])
         report = f"{'died' if died else 'failed'}, and Spark reports:\n{_less_frames(text[match.start(2) :])}"

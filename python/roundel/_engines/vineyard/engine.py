@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from roundel._comm import state
 from roundel._data.peers import Peers, Steps
-from roundel._engines.local.crew import TaskCrew, parts_of
+from roundel._engines.local.crew import TaskCrew, offer_here, parts_of
 from roundel._engines.local.hosts import count_slots, place_ranks
 from roundel._engines.local.processes import Placement
 from roundel._engines.vineyard import arrays
@@ -15,8 +15,7 @@ from roundel._engines.vineyard.catalog import Chunk, common_schema
 from roundel._engines.vineyard.draft import Draft, drafted
 from roundel._engines.vineyard.frame import Frame, id_text
 from roundel._engines.vineyard.reader import Reader, VineyardPart, chunks_of
-from roundel._job import checks
-from roundel._job.engine import Crew, Engine, Source, Workers
+from roundel._job.engine import Crew, Engine, Offer, Source, Workers
 from roundel._job.prediction import Predict
 from roundel._job.resources import usable_cores
 from roundel._job.task import Task
@@ -27,7 +26,7 @@ class VineyardEngine(Engine):
         return VineyardPart(source.df, None).schema()
 
     def start(self, task: Task, source: Source, workers: Workers) -> Crew:
-        placement = _placement(source.df, workers.count)
+        placement = _placement(source.df, workers)
 
         def split(each: Source, columns: Any) -> list[VineyardPart]:
             chunks = chunks_of(each.df)
@@ -38,6 +37,9 @@ class VineyardEngine(Engine):
 
         return TaskCrew(task, placement, parts=parts_of(source, task, split))
 
+    def offer(self, source: Source, workers: Workers) -> Offer | None:
+        return offer_here(workers) if source.df._hosts is None else None
+
     def transform(self, source: Source, predict: Predict) -> Frame:
         """Each new chunk lies beside one of the frame's, and shares its columns."""
         frame = source.df
@@ -46,13 +48,13 @@ class VineyardEngine(Engine):
             made = _predict(frame, chunks, predict, Peers())
         else:
             task = Task.of(_predict_on_rank, (frame, chunks, predict))
-            made = TaskCrew(task, _placement(frame, None)).attend().results()[0]
+            made = TaskCrew(task, _placement(frame, Workers())).attend().results()[0]
         return Frame(id_text(made), socket=frame._socket, hosts=frame._hosts)
 
 
-def _placement(frame: Frame, count: int | None) -> Placement:
+def _placement(frame: Frame, workers: Workers) -> Placement:
     hosts = frame._hosts
-    size = checks.count_or("num_proc", count, lambda: usable_cores() if hosts is None else count_slots(hosts))
+    size = workers.size(lambda: usable_cores() if hosts is None else count_slots(hosts))
     return Placement(place_ranks(size, hosts))
 
 

@@ -22,6 +22,23 @@ def optional_whole(name: str, value: Any) -> int | None:
     return None if value is None else whole(name, value)
 
 
+def workers(num_proc: Any, virtual_workers: Any) -> tuple[int | None, bool]:
+    """Check these two parameters. Return the second with its default, and whether the fit is elastic."""
+    count = optional_whole("virtual_workers", virtual_workers)
+    if is_elastic := isinstance(num_proc, list | tuple):
+        if len(num_proc) != 2 or whole("num_proc[0]", num_proc[0]) > whole("num_proc[1]", num_proc[1]):
+            raise ValueError(
+                f"num_proc must be a number, or the least and the most as a pair, not {num_proc!r}"
+            )
+        count = count or int(num_proc[1])
+    most = num_proc[1] if is_elastic else optional_whole("num_proc", num_proc)
+    if count and most and most > count:
+        raise ValueError(
+            f"virtual_workers is {count}, so num_proc cannot be {num_proc!r}: each process needs one"
+        )
+    return count, is_elastic
+
+
 def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
     """Check one of some words."""
     if not isinstance(value, str) or value not in choices:

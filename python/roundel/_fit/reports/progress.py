@@ -48,6 +48,15 @@ class FileChanged:
     contents: bytes | None  # None once it is gone
 
 
+@dataclasses.dataclass(frozen=True)
+class Regrouped:
+    """An elastic fit goes on with so many processes. A lost leader's last reports may be missing."""
+
+    processes: int
+    history: list[dict[str, Any]]
+    steps: int
+
+
 class Stops:
     """Asks whether the fit is to end with the epoch just reported."""
 
@@ -60,6 +69,7 @@ class Progress:
         self._enabled = enabled
         self._bar: Any = None
         self._rate: float | None = None
+        self.processes: list[int] = []  # that an elastic fit has had
 
     def show(self, event: Stepped | EpochEnded) -> None:
         if not self._enabled:
@@ -84,7 +94,8 @@ class Progress:
             self._bar = tqdm(desc=description, total=total, mininterval=interval, bar_format=layout)
         self._bar.set_description_str(description, refresh=False)
         figures = [] if loss is None else [f"loss {loss:.4g}"]
-        if figures := figures + ([] if self._rate is None else [f"{self._rate:,.0f} rows/s"]):
+        figures += [] if self._rate is None else [f"{self._rate:,.0f} rows/s"]
+        if figures := figures + [f"{count} worker(s)" for count in self.processes[-1:]]:
             self._bar.set_postfix_str(", ".join(figures), refresh=False)
         self._bar.update(epoch * steps + step - self._bar.n)
 

@@ -34,7 +34,14 @@ class Stopwatch:
         return _core.seconds_in_calls() - self.seconds[WAITING]
 
 
-def describe(by_rank: Sequence[Times], rows: int, total: float, lost: float, before_workers: str) -> str:
+def describe(
+    by_rank: Sequence[Times],
+    rows: int,
+    total: float,
+    lost: float,
+    before_workers: str,
+    processes: Sequence[int],
+) -> str:
     """Return the closing line. What neither the ranks nor `lost` account for goes to `before_workers`."""
     names = (START_UP, HAND_OFF, LOADING, COMPUTE, WAITING, CHECKPOINTS)
     means = {name: sum(times.get(name, 0.0) for times in by_rank) / len(by_rank) for name in names}
@@ -43,4 +50,5 @@ def describe(by_rank: Sequence[Times], rows: int, total: float, lost: float, bef
     if lost:
         means[LOST] = lost
     parts = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in means.items())
-    return f"Fitted in {total:.1f} s, training at {rows / training:,.0f} rows/s: {parts}"
+    workers = f" on {', then '.join(map(str, processes))} worker(s)" if processes else ""
+    return f"Fitted in {total:.1f} s{workers}, training at {rows / training:,.0f} rows/s: {parts}"

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
+from roundel._job.failure import InputError
 from roundel.keras._backend import NAME
 
 Step = Callable[[tuple[Any, ...]], dict[str, Any]]
@@ -42,6 +43,26 @@ class _Torch:
             lambda data: model.train_function([self.tensors(data)]),
             lambda data: model.test_function([self.tensors(data)]),
         )
+
+    def compiled(self, model: Any, function: Callable[[Any], Any], outputs: int) -> Callable[[Any], Any]:
+        return lambda data: function(self.tensors(data))
+
+    def without_gradients(self) -> Any:
+        return self._torch.no_grad()
+
+    def reseed(self, seed: int) -> None:
+        self._torch.default_generator.manual_seed(seed)
+        if self._torch.cuda.is_initialized():
+            self._torch.cuda.manual_seed(seed)
+
+    @contextlib.contextmanager
+    def threads(self, count: int) -> Iterator[None]:
+        before = self._torch.get_num_threads()
+        self._torch.set_num_threads(count or before)
+        try:
+            yield
+        finally:
+            self._torch.set_num_threads(before)
 
     def set_training(self, model: Any, training: bool) -> None:
         model.train(training)  # for torch modules among the layers
@@ -84,9 +105,21 @@ class _TensorFlow:
 
     def steps(self, model: Any, outputs: int) -> tuple[Step, Step]:
         model.jit_compile = False  # XLA cannot compile the call into the core
-        return self._step(model, model.train_step, outputs), self._step(model, model.test_step, outputs)
+        return self.compiled(model, model.train_step, outputs), self.compiled(model, model.test_step, outputs)
 
-    def _step(self, model: Any, step: Step, outputs: int) -> Step:
+    @contextlib.contextmanager
+    def threads(self, count: int) -> Iterator[None]:
+        if count:
+            try:
+                self._tf.config.threading.set_intra_op_parallelism_threads(count)
+            except RuntimeError:
+                raise InputError(
+                    f"virtual_workers needs TensorFlow with {count} thread(s), but this worker has started "
+                    "it already with others: use fresh workers"
+                ) from None
+        yield
+
+    def compiled(self, model: Any, step: Callable[[Any], Any], outputs: int) -> Callable[[Any], Any]:
         tf = self._tf
         if not model.run_eagerly:
             # In a graph for any batch size, Keras does not weigh each output's own loss by its rows.
@@ -98,6 +131,12 @@ class _TensorFlow:
 
     def seed(self, seed: int) -> None:
         self._tf.random.set_seed(seed)
+
+    def without_gradients(self) -> Any:
+        return contextlib.nullcontext()
+
+    def reseed(self, seed: int) -> None:
+        pass  # a graph has kept the seed that it was made with
 
     def random_state(self, gpu: int | None) -> list[NDArray[Any]]:
         return []  # tf.random's own operations keep their state out of reach

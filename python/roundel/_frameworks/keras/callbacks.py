@@ -96,7 +96,12 @@ class Callbacks:
                 callback.log_dir = scratch.logs
             elif isinstance(callback, _KERAS.CSVLogger) and fit.plan.is_restart:
                 callback.append = True
-        here = [c for c in given if rank() == 0 or not isinstance(c, (*_RANK_0_ONLY, _KERAS.RemoteMonitor))]
+        writers = [c for c in given if isinstance(c, (*_RANK_0_ONLY, _KERAS.RemoteMonitor))]
+        self._fit, self._idle = (
+            fit,
+            [] if fit.leads else [c for c in writers if c is not chooser or rank() != 0],
+        )
+        here = [c for c in given if c not in self._idle]
         recorder = _KERAS.LambdaCallback(on_epoch_end=lambda epoch, logs: setattr(self, "logs", dict(logs)))
         self.hooks = _KERAS.CallbackList(
             [*here, recorder],
@@ -114,6 +119,16 @@ class Callbacks:
         self._model.stop_training = False
         self.hooks.on_train_begin()
         self._begun = {name: copy.deepcopy(_attributes(each)) for name, each in self._by_name.items()}
+
+    def follow_leader(self) -> None:
+        """A process of an elastic fit that has come to lead takes on the callbacks that write."""
+        while self._idle and self._fit.leads:
+            self.hooks.callbacks.insert(-2, callback := self._idle.pop(0))
+            vars(callback).update({"append": True} if isinstance(callback, _KERAS.CSVLogger) else {})
+            callback.set_model(self._model)
+            callback.set_params(self.hooks.params)
+            callback.on_train_begin()
+            callback.on_epoch_begin(self._fit.plan.first_epoch + len(self._fit.outcome.history))
 
     def agree_to_stop(self) -> bool:
         """Return whether a callback on any rank has asked to stop. Collective."""

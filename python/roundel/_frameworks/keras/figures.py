@@ -1,6 +1,6 @@
 """An epoch's loss and metrics, over the rows of all ranks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -20,7 +20,8 @@ class Figures:
 
     def __init__(self, model: Any, step: str) -> None:
         model.reset_metrics()
-        self.rows = 0
+        self.rows, self.step = 0, step
+        self.so_far: Mapping[str, Any] | None = None  # the state, while virtual workers use the variables
         self._model = model
         self._has_own_step = getattr(getattr(model, step), "__func__", None) is not getattr(keras.Model, step)
         self._sums: dict[str, Any] = {}
@@ -48,8 +49,23 @@ class Figures:
 
     def over_all_ranks(self) -> dict[str, Any]:
         """Return the logs, the same on every rank. The metrics are left with the global state. Collective."""
+        return self._merge(
+            [state for state in allgather_object(self.state(), "keras.metrics") if state["rows"]]
+        )
+
+    def add_states(self, states: list[Mapping[str, Any]]) -> dict[str, Any]:
+        """Take those of one step's virtual workers, and return the logs so far."""
+        if self.so_far and arrays.shapes_match(self._model.metrics_variables, self.so_far["variables"]):
+            states = [self.so_far, *states]
+        logs, self.rows = self._merge(states), sum(state["rows"] for state in states)
+        self._sums = {
+            name: sum(state["sums"].get(name, 0.0) for state in states) for name in states[-1]["sums"]
+        }
+        self.so_far = self.state()
+        return logs
+
+    def _merge(self, states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         model = self._model
-        states = [state for state in allgather_object(self.state(), "keras.metrics") if state["rows"]]
         rows = [state["rows"] for state in states]
         for i, variable in enumerate(model.metrics_variables):
             values = np.stack([state["variables"][i] for state in states])

@@ -20,6 +20,7 @@ from roundel._frameworks.keras.figures import Figures
 from roundel._frameworks.keras.learner import Learner
 from roundel._frameworks.keras.loop import KerasLoop
 from roundel._frameworks.keras.saving import Frozen
+from roundel._frameworks.keras.virtual_loop import VirtualLoop
 from roundel._job.failure import InputError
 from roundel.keras import broadcast_variables
 
@@ -41,6 +42,10 @@ class KerasFramework:
         return checkpoint.decode(packed)
 
     def run(self, fit: Fit) -> dict[str, bytes] | None:
+        with backend.threads(fit.plan.start.threads):
+            return self._run(fit)
+
+    def _run(self, fit: Fit) -> dict[str, bytes] | None:
         fit.check_batch_norms(self.batch_norms)
         plan = fit.plan
         gpu = choose_gpu(plan.use_gpu, 0 if plan.use_gpu is False else backend.gpus())
@@ -64,7 +69,9 @@ class KerasFramework:
             if fit.own_seed != plan.start.seed:
                 randomness.diverge(learner.model, fit.own_seed)
             jit_compile = learner.model.jit_compile
-            KerasLoop(fit, learner, Scratch(folder, fit), gpu).run()
+            (VirtualLoop if plan.virtual_workers else KerasLoop)(
+                fit, learner, Scratch(folder, fit), gpu
+            ).run()
             learner.model.jit_compile = jit_compile
             if rank() != 0:
                 return None

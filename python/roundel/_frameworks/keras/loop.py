@@ -1,5 +1,7 @@
 """One rank's training loop. The steps are the model's own `train_step` and `test_step`."""
 
+import functools
+import zlib
 from typing import Any
 
 import numpy as np
@@ -7,6 +9,7 @@ import numpy as np
 from roundel._comm.compression import Compression
 from roundel._comm.objects import allgather_object
 from roundel._comm.session import rank, size
+from roundel._fit import culprits
 from roundel._fit.epochs import Batch, Passes
 from roundel._fit.fit import Fit, Learnt
 from roundel._fit.scratch import Scratch
@@ -28,13 +31,9 @@ class KerasLoop:
         self._callbacks = Callbacks(learner.values, model, fit, scratch)
         self._saved = fit.restore(learner.load, lambda saved: learner.set_weights(saved["model"]))
         self._goes_on_within_epoch, self._breaks_off = fit.steps > 0, False
-        compression = learner.values.get("gradient_compression", Compression.none)
-        hook = hook_of(DistributedOptimizer(model.optimizer, compression=compression))
-        assert hook
-        self._hook = hook
-        self._train_step, self._test_step = backend.steps(model, len(fit.plan.labels))
+        self._make_steps()
         self._stand_in: Any = fit.training.stand_in()
-        if size() > 1:
+        if size() > 1 or fit.plan.virtual_workers:
             refuse_unsummable(
                 model,
                 lambda: learner.data_of(self._stand_in or fit.training.peek()),
@@ -57,6 +56,7 @@ class KerasLoop:
             if fit.validation is not None:
                 validated = self._validate(fit.validation)
                 logs |= {f"val_{name}": value for name, value in validated.items()}
+            callbacks.follow_leader()
             callbacks.hooks.on_epoch_end(number, logs)
             stops = callbacks.agree_to_stop()
             self._scratch.publish()
@@ -71,21 +71,13 @@ class KerasLoop:
         self._scratch.publish()
 
     def learn(self, batch: Batch) -> Learnt:
-        fit, callbacks, figures = self._fit, self._callbacks, self._figures
-        data = self._learner.data_of(batch.data if batch.rows else self._stand_in)
+        fit, callbacks = self._fit, self._callbacks
         if self._goes_on_within_epoch:
-            self._resume_within_epoch(data)
+            self._goes_on_within_epoch = False
+            self._resume_within_epoch(batch)
         if callbacks.watch_batches:
             callbacks.hooks.on_train_batch_begin(fit.steps)
-        self._hook.reducer.weight = batch.weight
-        if batch.rows:
-            logs = self._take(self._train_step, data)
-            self._loss = figures.add(logs, batch.rows)
-            fit.check_loss(self._loss, fit.steps + 1)
-        else:
-            logs = self._take_without_trace(data)
-        if not self._hook.was_reached:
-            raise ValueError("the model's train_step must update the weights through self.optimizer")
+        logs = self._train(batch)
         if callbacks.watch_batches:
             callbacks.hooks.on_train_batch_end(fit.steps, logs)
             self._breaks_off = callbacks.agree_to_stop()
@@ -97,6 +89,9 @@ class KerasLoop:
             f"the weight {each.path!r}" for each in weights if not np.isfinite(arrays.to_array(each)).all()
         ]
 
+    def digest(self) -> object:
+        return [zlib.crc32(arrays.to_array(each).tobytes()) for each in self._model.weights]
+
     def dump(self, state: FitState) -> bytes | None:
         own: dict[str, Any] = {}
         if state.epoch_step:
@@ -106,6 +101,44 @@ class KerasLoop:
             return None
         shared = self._learner.state() | {"callbacks": self._callbacks.state()}
         return checkpoint.encode(shared | {"ranks": by_rank}, state)
+
+    def _make_steps(self) -> None:
+        compression = self._learner.values.get("gradient_compression", Compression.none)
+        hook = hook_of(DistributedOptimizer(self._model.optimizer, compression=compression))
+        assert hook
+        self._hook = hook
+        self._train_step, self._test_step = backend.steps(self._model, len(self._fit.plan.labels))
+
+    def _train(self, batch: Batch) -> dict[str, Any]:
+        """Take a step, and return its logs."""
+        data = self._learner.data_of(batch.data if batch.rows else self._stand_in)
+        self._hook.reducer.weight = batch.weight
+        if batch.rows:
+            logs = self._take(self._train_step, data)
+            self._loss = self._figures.add(logs, batch.rows)
+            self._fit.check_loss(
+                self._loss, self._fit.steps + 1, functools.partial(self._blame, batch, False)
+            )
+        else:
+            logs = self._take_without_trace(data)
+        if not self._hook.was_reached:
+            raise ValueError("the model's train_step must update the weights through self.optimizer")
+        return logs
+
+    def _measure(self, step: int, batch: Batch, figures: Figures) -> dict[str, Any]:
+        logs = self._test_step(self._learner.data_of(batch.data))
+        self._fit.check_loss(
+            figures.add(logs, batch.rows), step, functools.partial(self._blame, batch, True), False
+        )
+        return logs
+
+    def _blame(self, batch: Batch, has_weights: bool) -> str:
+        """Rows can be tried one by one only while the model `has_weights` that no bad update has spoilt."""
+
+        def loss_of(row: dict[str, Any]) -> float:
+            return Figures(self._model, "test_step").add(self._test_step(self._learner.data_of(row)), 1)
+
+        return culprits.describe(batch.data, batch.rows, loss_of if has_weights else None)
 
     def _train_epoch(self) -> dict[str, Any]:
         fit, self._figures = self._fit, Figures(self._model, "train_step")
@@ -139,13 +172,10 @@ class KerasLoop:
         callbacks, figures = self._callbacks, Figures(self._model, "test_step")
         backend.set_training(self._model, False)
         callbacks.hooks.on_test_begin()
-        for step, (batch, rows, _) in enumerate(validation.epoch(), 1):
-            logs: dict[str, Any] = {}
+        for step, batch in enumerate(validation.epoch(), 1):
             if callbacks.watch_batches:
                 callbacks.hooks.on_test_batch_begin(step - 1)
-            if rows:
-                logs = self._test_step(self._learner.data_of(batch))
-                self._fit.check_loss(figures.add(logs, rows), step, "validation loss")
+            logs = self._measure(step, batch, figures) if batch.rows else {}
             if callbacks.watch_batches:
                 callbacks.hooks.on_test_batch_end(step - 1, logs)
         logs = figures.over_all_ranks()
@@ -166,8 +196,11 @@ class KerasLoop:
         if self._fit.keeps_generators and len(self._saved["ranks"]) == size():
             randomness.restore(self._saved["ranks"][rank()]["random"], self._model, self._gpu)
 
-    def _resume_within_epoch(self, data: tuple[Any, ...]) -> None:
-        self._goes_on_within_epoch, self._hook.reducer.weight = False, 0.0
+    def _resume_within_epoch(self, batch: Batch) -> None:
+        data, self._hook.reducer.weight = (
+            self._learner.data_of(batch.data if batch.rows else self._stand_in),
+            0.0,
+        )
         self._take(self._train_step, data)  # which makes the metrics' variables; all else is put back
         self._resume(again=True)
         own = self._saved["ranks"][rank()]

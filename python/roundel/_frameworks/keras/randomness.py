@@ -2,7 +2,7 @@
 
 import contextlib
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -49,6 +49,18 @@ def diverge(model: Any, seed: int) -> None:
     for state in _seed_variables(model)[1:]:
         own, count = arrays.to_array(state).tolist()
         state.assign([core.derive_seed(seed, own % 2**32) % 2**31, count])
+
+
+def reseeder(model: Any) -> Callable[[int], None]:
+    """Return what makes all that the model draws next depend on one seed alone."""
+    states = _seed_variables(model)
+
+    def reseed(seed: int) -> None:
+        backend.reseed(seed)
+        for i, state in enumerate(states):
+            state.assign([core.derive_seed(seed, i) % 2**31, 0])
+
+    return reseed
 
 
 def _seed(seed: int) -> None:

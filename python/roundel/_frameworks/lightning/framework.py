@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from roundel._comm.compression import Compressor
+from roundel._comm.state import rank
 from roundel._fit.fit import Fit, Saved
 from roundel._fit.plan import Plan
 from roundel._fit.scratch import Scratch, scratch_folder
@@ -19,6 +20,7 @@ from roundel._frameworks.lightning.loop import Epochs, LightningLoop
 from roundel._frameworks.lightning.packages import derive, find, package_of, put_back, uncompiled
 from roundel._frameworks.lightning.plain import PlainModule
 from roundel._frameworks.lightning.strategy import BASE
+from roundel._frameworks.lightning.virtual import VirtualStrategy
 from roundel._frameworks.torch import agreement, metrics, modules
 from roundel._frameworks.torch.framework import ModuleFramework
 from roundel._frameworks.torch.objective import Objective
@@ -68,12 +70,15 @@ class LightningFramework(ModuleFramework):
         plan = fit.plan
         with scratch_folder() as folder, put_back(self.package, not plan.show_progress):
             module, scratch = self._make_module(fit, device), Scratch(folder, fit)
-            metrics.count_given_state_once(metrics.held_by(recipe.model, recipe.trainer_args["callbacks"]))
+            metrics.count_given_state_once(
+                held := metrics.held_by(recipe.model, recipe.trainer_args["callbacks"])
+            )
             keeper = Keeper(fit, recipe.model if recipe.objective else uncompiled(recipe.model))
             loop = derive(self.package, LightningLoop, "Callback")(
                 fit, scratch, keeper, recipe.objective, recipe.terminate_on_nan
             )
             trainer = self._make_trainer(plan, loop, keeper, scratch, device)
+            trainer.strategy.held, trainer.strategy.on_loss = held, loop.check_loss
             trainer.fit(module, *Epochs.of(fit, trainer, loop), ckpt_path=keeper.path)
             scratch.publish()
             if not fit.outcome.history and not plan.resume_from:
@@ -81,7 +86,7 @@ class LightningFramework(ModuleFramework):
             if recipe.objective:
                 fit.outcome.output_sizes = recipe.objective.output_sizes or fit.outcome.output_sizes
             with metrics.merged(metrics.held_by(recipe.model)):
-                if not trainer.is_global_zero:
+                if rank() != 0:
                     return None
                 keeper.take_best(trainer)
                 return self.shipment.pack(modules.as_fitted(recipe.model, trainer.optimizers, recipe.loss))
@@ -90,7 +95,7 @@ class LightningFramework(ModuleFramework):
         self, plan: Plan, loop: LightningLoop, keeper: Keeper, scratch: Scratch, device: torch.device
     ) -> Any:
         package = self.package
-        kind = derive(package, KeepingStrategy, BASE)
+        kind = derive(package, VirtualStrategy if plan.virtual_workers else KeepingStrategy, BASE)
         strategy = kind(scale_lr=plan.scale_lr, compression=self._recipe.compression)
         strategy.keeper, strategy.learning_rate = keeper, plan.learning_rate
         given = arguments.complete(package, self._recipe.trainer_args, scratch, plan, device)
@@ -111,4 +116,5 @@ class LightningFramework(ModuleFramework):
             return model
         objective.construct(device, model, optimizer, fit.plan)
         objective.count_terms(None if fit.plan.has_functions else fit.label_profiles)
-        return derive(self.package, PlainModule, "LightningModule")(model, optimizer, objective)
+        kind = derive(self.package, PlainModule, "LightningModule")
+        return kind(model, optimizer, objective, bool(fit.plan.virtual_workers))

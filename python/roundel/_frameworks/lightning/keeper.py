@@ -50,7 +50,7 @@ class KeepingStrategy(RoundelStrategy):
             super().load_optimizer_state_dict(saved)
 
     def save_checkpoint(self, dumped: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if self.is_global_zero and self.keeper.best:
+        if rank() == 0 and self.keeper.best:
             self.keeper.best.note_saved(dumped, filepath)
         super().save_checkpoint(dumped, filepath, storage_options)
 
@@ -60,7 +60,7 @@ class Keeper:
 
     def __init__(self, fit: Fit, model: nn.Module) -> None:
         plan = fit.plan
-        self._fit, self._model = fit, model
+        self.fit, self._model = fit, model
         self.best: Best | None = None
         self._deferred: Mapping[str, Any] | None = None
         self._warm: Saved = {}  # another run's checkpoint, until the model can take its weights
@@ -72,14 +72,14 @@ class Keeper:
         """Have an error in Lightning's own loading reported as the checkpoint's."""
         connector = trainer._checkpoint_connector
         for name in ("_restore_modules_and_callbacks", "restore_training_state") if self.resumed else ():
-            setattr(connector, name, self._fit.resuming()(getattr(connector, name)))
+            setattr(connector, name, self.fit.resuming()(getattr(connector, name)))
 
     def for_lightning(self, trainer: Any, package: str) -> dict[str, Any]:
         saved, objects = dict(self.resumed), self.resumed.get("objects", {})
         saved["callbacks"], saved["lr_schedulers"] = dict(saved.get("callbacks", {})), []
         judges = find(package, "callbacks.EarlyStopping"), find(package, "callbacks.ModelCheckpoint")
         for each in trainer.callbacks:
-            if isinstance(each, judges) and not self._fit.plan.keeps_best:
+            if isinstance(each, judges) and not self.fit.plan.keeps_best:
                 saved["callbacks"].pop(each.state_key, None)
             elif (key := each.state_key) in objects.get("callbacks", ()):
                 saved["callbacks"][key] = checkpoint.revive(key, objects["callbacks"][key], each.state_dict())
@@ -98,7 +98,7 @@ class Keeper:
 
     def set_up(self, trainer: Any, package: str) -> None:
         """Once the optimizers are made, say which fit this is, and load what Lightning has not."""
-        fit, model, plan = self._fit, self._model, self._fit.plan
+        fit, model, plan = self.fit, self._model, self.fit.plan
         fit.identify(**optimizers.describe(model, trainer.optimizers, _schedulers(trainer)))
         of_lightning = vars(find(package, "LightningModule")()).keys() - {"training"}
         self._changes = changes.Changes(model, of_lightning)
@@ -155,7 +155,7 @@ class Keeper:
         attributes = []
 
         def dump_optimizer(_: Any, optimizer: Any) -> Any:
-            if not trainer.is_global_zero:
+            if rank() != 0:
                 return {}
             own = optimizers.dump_optimizer(optimizer)
             attributes.append(own["optimizer_attributes"])
@@ -166,7 +166,7 @@ class Keeper:
         edit(dumped)
         by_rank = per_rank.random_states(trainer.strategy.root_device)
         by_rank["changes"] = allgather_object(self._changes.dump())
-        if not trainer.is_global_zero:
+        if rank() != 0:
             return None
         return checkpoint.encode(
             dumped | {"lr_schedulers": _dump_schedulers(trainer)},

@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from roundel._comm.objects import allgather_object
+from roundel._comm.state import rank
+from roundel._fit import culprits
 from roundel._fit.epochs import Passes
 from roundel._fit.fit import Fit, Learnt, means
 from roundel._fit.scratch import Scratch
@@ -15,7 +18,7 @@ from roundel._fit.state import FitState
 from roundel._frameworks.lightning import loop_state
 from roundel._frameworks.lightning.keeper import Keeper
 from roundel._frameworks.lightning.packages import Mixin, find
-from roundel._frameworks.torch import container, metrics, modules, per_rank
+from roundel._frameworks.torch import agreement, container, metrics, modules, per_rank
 from roundel._frameworks.torch.objective import Objective
 
 
@@ -115,14 +118,38 @@ class LightningLoop(Mixin):
         for half in self._halves:
             half(fetcher)
         loop, mean = self._trainer.fit_loop.epoch_loop, self._loss_sum / self._rows if self._rows else None
-        return Learnt(
-            mean, self._fit.plan.checkpoint_steps is not None and not (loop._should_accumulate() or loop.done)
-        )
+        may_commit = self._fit.plan.checkpoint_steps is not None or self._fit.plan.is_elastic
+        return Learnt(mean, may_commit and not (loop._should_accumulate() or loop.done))
+
+    def digest(self) -> object:
+        return agreement.digests(dict(self._trainer.lightning_module.named_parameters()))
+
+    def check_loss(self, loss: torch.Tensor, batch: Any, rows: int) -> None:
+        """Called before the backward pass, while each row can still be tried with the step's weights."""
+        module = self._trainer.lightning_module
+
+        @torch.no_grad()
+        def loss_of(row: dict[str, Any]) -> float:
+            takes_index = len(inspect.signature(module.training_step).parameters) > 1
+            with modules.evaluating(module):
+                output = module.training_step(row, *[self._index][:takes_index])
+            return float(output["loss"] if isinstance(output, Mapping) else output)
+
+        blame = functools.partial(culprits.describe, batch, rows, loss_of)
+        self._fit.check_loss(loss.detach().mean().item(), self._index + 1, blame)
+
+    def on_before_backward(self, trainer: Any, module: Any, loss: torch.Tensor) -> None:
+        is_plain = module.automatic_optimization and getattr(trainer.precision_plugin, "scaler", None) is None
+        if (
+            is_plain and loss.is_cpu and (rows := trainer.strategy._share.rows)
+        ):  # a GPU would have to be waited for
+            self.check_loss(loss, self._batch, rows)
 
     def spoilt_weights(self) -> list[str]:
         return modules.spoilt_parameters(self._trainer.lightning_module)
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
+        self._batch, self._index = batch, index
         if self._wary and index:
             self._fit.check_weights()
 
@@ -133,7 +160,7 @@ class LightningLoop(Mixin):
         rows, own = trainer.strategy._share.rows, trainer.strategy._own_output
         if rows and own and (returned := own.get("loss")) is not None:
             loss = returned.mean().item() * trainer.accumulate_grad_batches
-            self._fit.check_loss(loss, index + 1)
+            self._fit.check_loss(loss, index + 1, functools.partial(culprits.describe, batch, rows, None))
             self._loss_sum += loss * rows
             self._rows += rows
 
@@ -160,7 +187,7 @@ class LightningLoop(Mixin):
         """The hooks that open an epoch have run again, so what they drew or changed is put back now."""
         if not self._fit.saved_step:
             return
-        own = self._keeper.resumed["mid_epoch"][trainer.global_rank]
+        own = self._keeper.resumed["mid_epoch"][rank()]
         self._loss_sum, self._rows, self._validated = own["loss_sum"], own["rows"], own["validated"]
         loop_state.load_mid_epoch(trainer, own, self._fit.steps)
         metrics.load_tallies(self._tallies, own.get("tallies", []))

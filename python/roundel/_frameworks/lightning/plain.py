@@ -8,14 +8,18 @@ from torch.optim import Optimizer
 
 from roundel._frameworks.lightning.packages import Mixin
 from roundel._frameworks.torch.objective import Objective, total_of
-from roundel._frameworks.torch.terms import weighted
+from roundel._frameworks.torch.terms import common_count, weighted
 
 
 class PlainModule(Mixin):
     """The module with its optimizer and losses. Its state dict is the module's own."""
 
-    def __init__(self, module: nn.Module, optimizer: Optimizer, objective: Objective) -> None:
+    def __init__(
+        self, module: nn.Module, optimizer: Optimizer, objective: Objective, is_virtual: bool
+    ) -> None:
         super().__init__()
+        self.terms = 0.0  # that the latest loss is a mean over, for a strategy with virtual workers
+        self._is_virtual = is_virtual
         self.module = module
         self._optimizer = optimizer
         self._objective = objective
@@ -44,13 +48,20 @@ class PlainModule(Mixin):
     def on_validation_epoch_end(self) -> None:
         self._log("val", self._objective.computed("validation"))
 
+    def tallies(self) -> list[Any]:
+        return [*self._objective.tallies(), *self._objective.tallies("validation")]
+
     def _step(self, batch: dict[str, Tensor], prefix: str, side: str) -> Any:
         objective = self._objective
         inputs, labels, sample_weights = objective.unpack(batch)
         result = self.module(*inputs.args, **inputs.keywords)
         outputs, labels, parts = objective.judge(result, labels, sample_weights)
         rows, sums, loss = len(labels[0]), objective.new_sums(), total_of(parts)
-        if terms := objective.terms:  # the strategy multiplies by this rank's weight
+        if self._is_virtual:
+            terms = objective.terms
+            self.terms = common_count(terms.count(self.module, inputs, labels, rows)) if terms else rows
+            loss = loss if self.terms else outputs[0].sum() * 0
+        elif terms := objective.terms:  # the strategy multiplies by this rank's weight
             weight = self.trainer.strategy._share.weight
             counts = terms.count(self.module, inputs, labels, rows) if weight else []
             totals = terms.totals(counts)

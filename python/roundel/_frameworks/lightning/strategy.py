@@ -116,7 +116,10 @@ class RoundelStrategy(Mixin):
             )
             self._take_part(share_in([rows for feed in feeds for rows in feed.take_rows()]))
             module.trainer._results.begin_batch(self._share.rows)
-        return super().batch_to_device(batch, device, dataloader_idx)
+        return self._to_device(batch, device, dataloader_idx)
+
+    def _to_device(self, batch: Any, device: Any, index: int) -> Any:
+        return super().batch_to_device(batch, device, index)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         return legacy.end_step(self.lightning_module, "training", super().training_step(*args, **kwargs))

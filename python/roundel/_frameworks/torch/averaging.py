@@ -1,7 +1,7 @@
 """Averaging an optimizer's gradients over the ranks, while the user's own optimizer takes the steps."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -51,26 +51,33 @@ def hooked_weights(optimizer: Optimizer) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def hooks_deferred(hooked: Sequence[Tensor], reducer: Reducer) -> Iterator[None]:
-    """Reduce the gradients of one backward pass, and only then run these weights' hooks.
-
-    A hook, such as one that clips, must see the gradient of the whole batch and not of one rank's rows.
-    """
+def hooks_off(hooked: Iterable[Tensor]) -> Iterator[None]:
     dicts = [
         hooks
         for weight in hooked
         for hooks in (weight._backward_hooks, weight._post_accumulate_grad_hooks)
         if hooks
     ]
-    held, earlier = [dict(hooks) for hooks in dicts], [weight.grad for weight in hooked]
+    held = [dict(hooks) for hooks in dicts]
     for hooks in dicts:
         hooks.clear()
-    for weight in hooked:
-        weight.grad = None
     yield
-    reducer.reduce(hooked)
     for hooks, entries in zip(dicts, held, strict=True):
         hooks.update(entries)
+
+
+@contextlib.contextmanager
+def hooks_deferred(hooked: Sequence[Tensor], reducer: Reducer) -> Iterator[None]:
+    """Reduce the gradients of one backward pass, and only then run these weights' hooks.
+
+    A hook, such as one that clips, must see the gradient of the whole batch and not of one rank's rows.
+    """
+    earlier = [weight.grad for weight in hooked]
+    for weight in hooked:
+        weight.grad = None
+    with hooks_off(hooked):
+        yield
+        reducer.reduce(hooked)
     for weight, before in zip(hooked, earlier, strict=True):
         averaged, weight.grad = weight.grad, before
         if averaged is not None:

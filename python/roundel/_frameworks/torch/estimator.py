@@ -138,12 +138,16 @@ class TorchEstimator(Estimator[TorchFramework, TorchModel]):
             else None,
         )
         if not is_function(optimizer) and not is_function(scheduler):
-            recipe.check_together()
+            recipe.check_together(plan)
         return recipe
 
     def _check_minibatch_fn(self, plan: Plan) -> None:
         if self.train_minibatch_fn is None:
             return
+        if plan.virtual_workers:
+            raise ValueError(
+                "virtual_workers cannot be used with train_minibatch_fn, which takes its own steps"
+            )
         if plan.checkpoint_steps:
             raise ValueError(
                 "checkpoint_every_n_steps cannot be used with train_minibatch_fn, "

@@ -20,6 +20,8 @@ from roundel._frameworks.torch import (
     stateful_metrics,
 )
 from roundel._frameworks.torch.loop import Recipe, TorchLoop
+from roundel._frameworks.torch.virtual_loop import VirtualLoop
+from roundel._frameworks.torch.virtual_steps import refuse_layers, threads
 from roundel._job.failure import InputError
 from roundel._pickling import Pickled
 
@@ -36,7 +38,7 @@ class ModuleFramework(abc.ABC):
     def run(self, fit: Fit) -> Pickled | None:
         objects = self.shipment.open()
         device = per_rank.choose_device(fit.plan.use_gpu)
-        with per_rank.using(device), stateful_metrics.over_all_ranks():
+        with per_rank.using(device), stateful_metrics.over_all_ranks(), threads(fit.plan.start.threads):
             torch.manual_seed(fit.plan.start.seed)  # whatever is drawn while setting up, all ranks draw
             generators.seed(fit.plan.start.seed)
             objects["model"] = model = building.build_model(objects["model"])
@@ -44,6 +46,8 @@ class ModuleFramework(abc.ABC):
                 objects["optimizer"] = building.check_optimizer(objects["optimizer"](model), InputError)
             recipe = self._open(objects, fit.plan)
             del objects
+            if fit.plan.virtual_workers:
+                refuse_layers(model)
             modules.start_training(model)
             fit.check_batch_norms(modules.batch_norms(model))
             return self._train(recipe, fit, device)
@@ -77,7 +81,7 @@ class TorchFramework(ModuleFramework):
             recipe.scheduler = building.check_scheduler(make(recipe.optimizer), recipe.optimizer, InputError)
             if plan.learning_rate is not None:
                 building.refuse_own_rates([recipe.optimizer], [recipe.scheduler])
-        recipe.check_together(InputError)
+        recipe.check_together(plan, InputError)
         if recipe.minibatch_fn is not None and (tables := agreement.renormed_tables(recipe.model)):
             raise InputError(
                 f"the embedding {min(tables)!r} has max_norm, which train_minibatch_fn cannot apply "
@@ -86,6 +90,6 @@ class TorchFramework(ModuleFramework):
         return recipe
 
     def _train(self, recipe: Recipe, fit: Fit, device: torch.device) -> Pickled | None:
-        loop = TorchLoop(recipe, self.shipment, fit, device)
+        loop = (VirtualLoop if fit.plan.virtual_workers else TorchLoop)(recipe, self.shipment, fit, device)
         loop.run()
         return loop.result()

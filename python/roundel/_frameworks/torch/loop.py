@@ -13,8 +13,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from roundel._comm.compression import Compressor
 from roundel._comm.state import rank, size
 from roundel._data.destinations import Destination
+from roundel._fit import culprits
 from roundel._fit.epochs import Batch, Passes
 from roundel._fit.fit import Fit, Learnt, Saved, means
+from roundel._fit.plan import Plan
 from roundel._fit.state import FitState
 from roundel._frameworks.torch import (
     agreement,
@@ -34,7 +36,7 @@ from roundel._frameworks.torch.precision import Precision
 from roundel._frameworks.torch.rates import Rates, takes_figure
 from roundel._frameworks.torch.several import Optimizers
 from roundel._frameworks.torch.updates import ClosureUpdates, CustomUpdates, Updates
-from roundel._frameworks.torch.validation import validate
+from roundel._frameworks.torch.validation import measure, validate
 from roundel._job.failure import InputError
 from roundel._pickling import Pickled
 
@@ -61,13 +63,17 @@ class Recipe:
     max_norm: float | None
     compile_options: Mapping[str, Any] | None
 
-    def check_together(self, error: type[ValueError] = ValueError) -> None:
+    def check_together(self, plan: Plan, error: type[ValueError] = ValueError) -> None:
         """Refuse what this optimizer or this scheduler cannot do."""
         if self.scheduler_interval == "step" and takes_figure(self.scheduler):
             raise error(f"lr_scheduler_interval must be 'epoch' for {type(self.scheduler).__name__}")
         if self.precision == "fp16" and optimizers.needs_closure(self.optimizer):
             raise error(
                 "precision='fp16' scales the loss, which an optimizer that takes a closure cannot undo"
+            )
+        if plan.virtual_workers and optimizers.needs_closure(self.optimizer):
+            raise error(
+                "virtual_workers cannot be used with an optimizer that takes a closure, such as LBFGS"
             )
         if self.minibatch_fn is not None and isinstance(self.optimizer, Optimizers):
             raise error("train_minibatch_fn takes one optimizer, not a list")
@@ -127,9 +133,7 @@ class TorchLoop:
 
     def learn(self, batch: Batch) -> Learnt:
         step = self._fit.steps + 1
-        self._updates.take(
-            step - 1, batch.data, batch.weight, functools.partial(self._record, step, batch.rows)
-        )
+        self._take(step, batch)
         self._rows += batch.rows
         is_last = step == self._fit.training.steps
         if is_due := is_last or step % self._recipe.batches_per_update == 0:
@@ -139,6 +143,9 @@ class TorchLoop:
 
     def spoilt_weights(self) -> list[str]:
         return modules.spoilt_parameters(self._model)
+
+    def digest(self) -> object:
+        return agreement.digests(agreement.weights_of(self._model, self._recipe.optimizer))
 
     def dump(self, state: FitState) -> bytes | None:
         if not state.epoch_step:
@@ -186,7 +193,8 @@ class TorchLoop:
 
     def _shape_lazy_layers(self) -> None:
         """Several ranks need the shapes before they average anything. They draw under one seed here."""
-        if size() > 1 and any(map(nn.parameter.is_lazy, self._model.parameters())):
+        is_shared = size() > 1 or self._fit.plan.virtual_workers
+        if is_shared and any(map(nn.parameter.is_lazy, self._model.parameters())):
             training = self._fit.training
             inputs, _, _ = self._objective.unpack(training.stand_in() or training.peek())
             with torch.no_grad(), modules.evaluating(self._model):
@@ -225,17 +233,30 @@ class TorchLoop:
         fit.check_weights()
         return objective.summarize(means(self._sums, self._rows), "train")
 
+    def _take(self, step: int, batch: Batch) -> None:
+        self._updates.take(step - 1, batch.data, batch.weight, functools.partial(self._record, step, batch))
+
     def _record(
         self,
         step: int,
-        rows: int,
+        batch: Batch,
         outputs: list[Tensor],
         labels: list[Tensor],
         loss: float,
         counted: Counted,
     ) -> None:
-        self._fit.check_loss(loss, step)
-        self._objective.record(outputs, labels, loss, rows, self._sums, counted=counted)
+        self._check(step, batch, loss)
+        self._objective.record(outputs, labels, loss, batch.rows, self._sums, counted=counted)
+
+    def _check(self, step: int, batch: Batch, loss: float, is_training: bool = True) -> None:
+        self._fit.check_loss(
+            loss, step, lambda: culprits.describe(batch.data, batch.rows, self._loss_of), is_training
+        )
+
+    @torch.no_grad()
+    def _loss_of(self, row: dict[str, Any]) -> float:
+        with modules.evaluating(self._model):
+            return measure(self._model, self._objective, self._precision, Batch(row, 1, 1.0))
 
     def _resume_epoch(self) -> tuple[list[float], int]:
         own, sums = self._saved["mid_epoch"][rank()], self._objective.new_sums()
@@ -248,7 +269,7 @@ class TorchLoop:
         return sums, 0
 
     def _validate(self, validation: Passes) -> dict[str, Any]:
-        check = functools.partial(self._fit.check_loss, what="validation loss")
+        check = functools.partial(self._check, is_training=False)
         return validate(self._model, self._objective, validation, self._precision, check)
 
     def _keep_best(self) -> None:

@@ -47,8 +47,11 @@ class Tally(nn.Module):
         self._is_multiclass = tasks == {True}
         self.as_given = copy.deepcopy(metric)
         self.as_logits: Any = copy.deepcopy(metric) if is_plain and len(tasks) == 1 else None
-        self.saw_logits = False
         self.reset()
+
+    @property
+    def saw_logits(self) -> bool:
+        return bool(self.logits)
 
     def update(self, output: Tensor, label: Tensor) -> None:
         if self._classifies and label.is_floating_point() and torch.equal(label, label.round()):
@@ -56,7 +59,8 @@ class Tally(nn.Module):
         if self.as_logits is not None:
             are_scores = output.is_floating_point() and (output.ndim > label.ndim or not self._is_multiclass)
             if are_scores:
-                self.saw_logits = self.saw_logits or bool(((output < 0) | (output > 1)).any())
+                if not self.logits and ((output < 0) | (output > 1)).any():
+                    self.logits.append(True)
                 self.as_logits.update(output.softmax(1) if self._is_multiclass else output.sigmoid(), label)
         if not self.saw_logits:
             self.as_given.update(output, label)
@@ -68,7 +72,7 @@ class Tally(nn.Module):
             return (self.as_logits if logits else self.as_given).compute()
 
     def reset(self) -> None:
-        self.saw_logits = False
+        self.logits: list[bool] = []  # a list, so that any virtual worker can add to it
         for metric in self.children():
             metric.reset()  # type: ignore[operator]
 
@@ -90,7 +94,7 @@ def load_tallies(tallies: Sequence[Tally], saved: Sequence[Mapping[str, Any]]) -
     if [repr(each.as_given) for each in tallies] != [each["class"] for each in saved]:
         return False
     for tally, own in zip(tallies, saved, strict=True):
-        tally.saw_logits = own["logits"]
+        tally.logits = [True] * own["logits"]
         stateful_metrics.load_states(tally, own["states"])
     return True
 

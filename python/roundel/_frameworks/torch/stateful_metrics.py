@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from roundel._comm import state as runtime
 from roundel._comm.objects import allgather_object
 from roundel._comm.process_sets import global_process_set, native_of
+from roundel._job.failure import InputError
 
 State = dict[str, Any]  # a tensor or a list for each name
 
@@ -146,6 +147,45 @@ def load_states(module: nn.Module, saved: Sequence[Mapping[str, Any]]) -> None:
         metric.to(metric.device)
 
 
+def set_aside(metric: Any) -> State:
+    """Return its state, and leave it empty."""
+    state = metric.metric_state | {"_update_count": metric.update_count}
+    vars(metric).update(
+        {name: _copy(each) for name, each in metric._defaults.items()}, _update_count=0, _computed=None
+    )
+    return state  # type: ignore[no-any-return]
+
+
+def take_part(metric: Any) -> State:
+    """Return what it has been given since `set_aside`, for `add_parts` on any rank, and leave it empty."""
+    state = _compact(metric, set_aside(metric))
+    return {name: _moved(state[name], "cpu", detached=True) for name in metric._defaults}
+
+
+def add_parts(metric: Any, state: State, parts: Sequence[State]) -> None:
+    """Give it the `state` that was set aside, and these updates in order."""
+    from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
+
+    for name, reduce in metric._reductions.items() if parts else ():
+        default, own = metric._defaults[name], [part[name] for part in parts]
+        if isinstance(default, list):
+            state[name] += _moved([item for each in own for item in each], _list_device(metric))
+        elif reduce is dim_zero_sum:
+            state[name] = sum((each.to(metric.device) - default for each in own), state[name])
+        elif reduce in (dim_zero_max, dim_zero_min):
+            state[name] = reduce(
+                torch.stack(torch.broadcast_tensors(state[name], *_moved(own, metric.device)))
+            )
+        elif reduce is dim_zero_cat:
+            state[name] = reduce([state[name], *_moved(own, metric.device)])
+        elif not all(_is_default(each, default) for each in own):
+            raise InputError(
+                f"with virtual_workers a metric's state must be a sum, an extreme or a list, "
+                f"and {name!r} of {type(metric).__name__} is not"
+            )
+    vars(metric).update(state, _update_count=state["_update_count"] + bool(parts), _computed=None)
+
+
 def _within(module: nn.Module) -> list[Any]:
     package = sys.modules.get("torchmetrics")
     return [each for each in module.modules() if isinstance(each, package.Metric)] if package else []
@@ -250,9 +290,11 @@ def _copy(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else list(value)
 
 
-def _moved(value: Any, device: Any) -> Any:
+def _moved(value: Any, device: Any, detached: bool = False) -> Any:
     if isinstance(value, dict):
-        return {name: _moved(each, device) for name, each in value.items()}
+        return {name: _moved(each, device, detached) for name, each in value.items()}
     if isinstance(value, list):
-        return [_moved(each, device) for each in value]
-    return value.to(device) if isinstance(value, Tensor) else value
+        return [_moved(each, device, detached) for each in value]
+    if not isinstance(value, Tensor):
+        return value
+    return value.detach().to(device, copy=True) if detached else value.to(device)

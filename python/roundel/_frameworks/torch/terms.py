@@ -13,6 +13,7 @@ from roundel._data.profile import Profile
 from roundel._fit.tensors import LABELS
 from roundel._frameworks.torch import losses, modules
 from roundel._frameworks.torch.calling import Arguments
+from roundel._job.failure import InputError
 
 
 class Terms:
@@ -49,6 +50,13 @@ class Terms:
         """Return the sums over all ranks. One without rows gives None. Collective."""
         own = np.array(counts or [0] * max(len(self._options), 1), np.float64)
         return list(allreduce(own, name="the loss's terms", op=Sum).tolist())
+
+
+def common_count(counts: Sequence[float]) -> float:
+    """Return how much a virtual worker's gradients count. All its labels share one backward pass."""
+    if len(set(counts)) > 1:
+        raise InputError("with virtual_workers, several labels cannot have class weights or an ignored class")
+    return counts[0]
 
 
 def weighted(parts: Sequence[Any], counts: Sequence[float], totals: Sequence[float]) -> Any:

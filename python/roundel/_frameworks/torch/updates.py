@@ -62,10 +62,13 @@ class Updates:
 
     def take(self, index: int, batch: Tensors, weight: float, record: Record) -> None:
         """Add the gradients of the epoch's batch number `index`."""
+        self.begin(index)
+        self._add_gradients(batch, weight, record)
+
+    def begin(self, index: int) -> None:
         if index % self.batches_per_update == 0:
             self.optimizer.zero_grad()
             self._tokens = [] if self.objective.is_models and self.batches_per_update > 1 else None
-        self._add_gradients(batch, weight, record)
 
     def update(self, is_last: bool) -> None:
         """Called after every `batches_per_update` batches, and after the epoch's last."""
@@ -120,7 +123,7 @@ class Updates:
                 outputs, labels, parts = objective.judge(result, labels, sample_weights)
         if terms := objective.terms:
             counts = terms.count(self.model, inputs, labels, len(labels[0])) if inputs else []
-            totals = self._divisors(terms.totals(counts))
+            totals = self.divisors(terms.totals(counts))
         if not inputs:
             return 0.0
         loss = weighted(parts, counts, totals) / weight if terms else total_of(parts)
@@ -132,7 +135,7 @@ class Updates:
             record(outputs, labels, value, list(zip(parts, counts, strict=True)) if terms else ())
         return value * factor
 
-    def _divisors(self, totals: list[float]) -> list[float]:
+    def divisors(self, totals: list[float]) -> list[float]:
         """The tokens of an update's batches all count alike. Their sum is known only at its end."""
         if self._tokens is None:
             return totals

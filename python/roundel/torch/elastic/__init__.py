@@ -1,14 +1,7 @@
-"""Horovod's elastic training. The names import, and raise NotImplementedError when used."""
+"""Horovod's elastic training for torch."""
 
-from typing import Any, NoReturn
-
-from roundel import _elastic
+from roundel.common.elastic import run
 from roundel.torch.elastic.sampler import ElasticSampler
 from roundel.torch.elastic.state import TorchState
 
 __all__ = ["ElasticSampler", "TorchState", "run"]
-
-
-def run(func: Any) -> NoReturn:
-    """Raise `NotImplementedError`."""
-    _elastic.refuse("elastic.run")

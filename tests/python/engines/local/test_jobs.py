@@ -189,8 +189,6 @@ def test_horovods_arguments(tmp_path, capsys):
         ({"start_timeout": -1}, ValueError, "start_timeout"),
         ({"ssh_port": 70000}, ValueError, "ssh port"),
         ({"executable": "/no/such/python"}, FileNotFoundError, "/no/such/python"),
-        ({"min_num_proc": 1}, NotImplementedError, "min_num_proc belongs to elastic training"),
-        ({"host_discovery_script": "x"}, NotImplementedError, "elastic training"),
     ],
 )
 def test_bad_arguments_are_named(options, error, message):

@@ -16,7 +16,7 @@ from ray.util.queue import Queue
 
 import roundel
 import roundel.numpy as hvd
-from roundel.ray import BaseHorovodWorker, ElasticRayExecutor, RayExecutor
+from roundel.ray import BaseHorovodWorker, RayExecutor
 from support.engine_contract import fail_on_rank_1, kill_self, raise_error, sum_ranks
 from support.ray_jobs import executor, live_actors, live_groups, wait_until_nothing_is_left
 from support.watching import announce, announced, wait_for_end, wait_until
@@ -230,7 +230,6 @@ def test_the_base_worker_serves_as_an_actor_of_the_users_own(ray_cluster):
         ({"num_workers": 1, "placement_timeout": 0}, ValueError, "placement_group_timeout_s must be"),
         ({"num_workers": 1, "min_workers": 1}, ValueError, "not both"),
         ({"num_workers": 1, "max_workers": 2}, ValueError, "max_workers needs min_workers"),
-        ({"min_workers": 1, "max_workers": 2}, NotImplementedError, "elastic.*fixed number of ranks"),
         ({"num_workers": 1, "num_hosts": 1}, AssertionError, "num_workers or num_hosts"),
     ],
 )
@@ -244,9 +243,6 @@ def test_other_mistakes_are_named_before_anything_starts():
         RayExecutor(2)
     with pytest.raises(ValueError, match="'A=B'"):
         executor(num_workers=1).start(extra_env_vars={"A=B": "c"})
-    for make in (ElasticRayExecutor, ElasticRayExecutor.create_settings):
-        with pytest.raises(NotImplementedError, match="ElasticRayExecutor belongs to elastic"):
-            make(None)
 
 
 def test_an_ssh_key_is_written_privately_and_never_over_another(tmp_path):

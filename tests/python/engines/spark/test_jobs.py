@@ -26,7 +26,7 @@ from roundel.spark.common.backend import Backend, SparkBackend
 from support import torch_launch
 from support.engine_contract import EdgeContract, EngineContract, sum_ranks
 from support.jobs import run_job
-from support.spark import CLUSTER, frame_of
+from support.spark import frame_of
 from support.watching import announced, wait_for_end, wait_until
 
 
@@ -184,8 +184,6 @@ def test_bad_options_are_named(spark, monkeypatch):
         roundel.spark.run_on_dataframe(print, [])
     with pytest.raises(ValueError, match="streaming"):
         roundel.run_on_dataframe(print, spark.readStream.format("rate").load())
-    with pytest.raises(NotImplementedError, match="run_elastic belongs to elastic training"):
-        roundel.spark.run_elastic(print)
     monkeypatch.setenv("HOROVOD_SPARK_START_TIMEOUT", "soon")
     with pytest.raises(ValueError, match=r"HOROVOD_SPARK_START_TIMEOUT .* 'soon'"):
         roundel.spark.run(print)
@@ -218,16 +216,6 @@ def test_a_rank_learns_which_gpu_spark_gave_it(own_spark, tmp_path):
     }
     own_spark("local-cluster[1,2,1024]", settings)
     assert sorted(roundel.spark.run(lambda: os.environ[resources.ASSIGNED], num_proc=2)) == ["4", "7"]
-
-
-def test_dynamic_allocation_is_refused_by_name(own_spark):
-    settings = {
-        "spark.dynamicAllocation.enabled": "true",
-        "spark.dynamicAllocation.shuffleTracking.enabled": "true",
-    }
-    own_spark(CLUSTER, settings)
-    with pytest.raises(ValueError, match=r"spark\.dynamicAllocation\.enabled=false"):
-        roundel.spark.run(print)
 
 
 def test_slots_held_by_another_job_end_in_the_start_timeout(spark, tmp_path):

@@ -1,0 +1,1 @@
+"""What the launcher of an elastic job can be given."""
