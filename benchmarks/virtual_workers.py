@@ -1,18 +1,18 @@
-"""Measure what `virtual_workers` costs the taxi model, in a step and at the start, and shedding's gain."""
+"""Measure what `virtual_workers` costs, in a step and at the start, and shedding's gain."""
 
 import functools
 import math
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
-from torch.nn.functional import mse_loss
+from torch.nn.functional import cross_entropy, mse_loss
 
 import roundel
 from harness import RANKS
@@ -22,7 +22,7 @@ from harness.tables import Target, judged, print_table
 from harness.taxi import COLUMNS, make_rows, write_rows
 from harness.turns import medians, take_turns
 from ranks.spark import start_spark
-from ranks.workloads import BATCH, FEATURES, RATE, TaxiOfColumns, adam, taxi_arguments
+from ranks.workloads import BATCH, FEATURES, WORKLOADS, TaxiOfColumns, Workload, taxi_arguments
 from roundel._fit.virtual import division
 
 EPOCHS = 8
@@ -43,23 +43,67 @@ def step_seconds(batches: int, workers: int | None, **changes: Any) -> float:
     return float(np.median(np.diff(ends[1:]))) / (batches / (workers or RANKS))
 
 
-def plain_seconds(batches: int, workers: int) -> float:
-    """On each core: its share of the forward and backward passes, and one update, with no communication."""
-    model, times = TaxiOfColumns(), []
-    optimizer = adam(model.parameters(), RATE)
-    data = [
-        [column.contiguous() for column in each.split(1, dim=1)]
-        for each in torch.from_numpy(make_rows(batches // RANKS * BATCH)).split(BATCH)
-    ]
-    for _ in range(EPOCHS):
-        began = time.perf_counter()
-        for number, (*x, y) in enumerate(data, 1):
-            mse_loss(model(*x), y).backward()
-            if number % (workers // RANKS) == 0:
+class Beside:
+    """Times each epoch's steps on a worker, and then as many of a plain loop, to meet the same noise.
+
+    A plain step has this worker's share of the forward and backward passes, one update, and no communication.
+    """
+
+    def __init__(self, workload: Workload, passes: int, file: Path) -> None:
+        self._workload, self._passes, self._file = workload, passes, file
+        self._times: list[float] = []
+
+    def optimizer(self, model: torch.nn.Module) -> torch.optim.Optimizer:
+        optimizer = self._workload.optimizer(model.parameters())
+        optimizer.register_step_post_hook(lambda *_: self._times.append(time.perf_counter()))
+        return optimizer
+
+    def __call__(self, _: torch.nn.Module, entry: dict[str, Any]) -> None:
+        model, steps = self._workload.model(), len(self._times)
+        optimizer = self.optimizer(model)
+        x, y = rows_of(self._workload, steps * self._passes)
+        for number, (inputs, labels) in enumerate(zip(x.split(BATCH), y.split(BATCH), strict=True), 1):
+            loss_of(self._workload)(model(inputs), labels).backward()
+            if number % self._passes == 0:
                 optimizer.step()
                 optimizer.zero_grad()
-        times.append(time.perf_counter() - began)
-    return statistics.median(times[2:]) / (batches / workers)
+        with self._file.open("a") as file:
+            print(
+                entry["epoch"], *(own[-1] - own[0] for own in np.split(np.array(self._times), 2)), file=file
+            )
+        self._times.clear()
+
+
+def rows_of(workload: Workload, batches: int) -> tuple[torch.Tensor, torch.Tensor]:
+    x = torch.randn(batches * BATCH, *workload.batch_shape[1:])
+    return x, torch.randint(workload.categories, (len(x),)) if workload.categories else torch.randn(len(x), 1)
+
+
+def loss_of(workload: Workload) -> Callable[..., torch.Tensor]:
+    return cross_entropy if workload.categories else mse_loss
+
+
+def over_plain(name: str, steps: int, epochs: int, workers: int | None) -> float:
+    """Return the median over the epochs, of which the slower worker counts."""
+    workload, passes = WORKLOADS[name], (workers or RANKS) // RANKS
+    x, y = rows_of(workload, steps * passes * RANKS)
+    with tempfile.TemporaryDirectory() as folder:
+        beside = Beside(workload, passes, file := Path(folder, "times"))
+        roundel.TorchEstimator(
+            model=workload.model,
+            optimizer=beside.optimizer,
+            loss=loss_of(workload),
+            feature_cols=["x"],
+            label_cols=["y"],
+            batch_size=BATCH,
+            epochs=epochs,
+            callbacks=[beside],
+            num_proc=RANKS,
+            virtual_workers=workers,
+            verbose=0,
+        ).fit({"x": x.numpy(), "y": y.numpy()})
+        times = np.array(sorted(np.loadtxt(file).tolist())).reshape(epochs, RANKS, 3).max(axis=1)
+    return float(np.median(times[:, 1] / times[:, 2]))
 
 
 class HalfSpeed:
@@ -83,21 +127,23 @@ def compared(contenders: dict[str, Callable[[], float]], turns: int) -> list[flo
     return list(medians(found).values())
 
 
-def steps(batches: int, turns: int) -> list[Row]:
-    step = functools.partial(step_seconds, batches)
-    ordinary, one, plain, eight = compared(
-        {
-            "ordinary": lambda: step(None),
-            "one each": lambda: step(RANKS),
-            "plain": lambda: max(roundel.run(plain_seconds, (batches, 8), num_proc=RANKS)),
-            "eight": lambda: step(8),
-        },
-        turns,
-    )
-    return [
-        ("A step with one for each process, over an ordinary fit's", one, ordinary, Target("at most", 1.05)),
-        ("A step with eight, over four plain passes and one update", eight, plain, Target("at most", 1.15)),
-    ]
+def steps(epochs: int, turns: int) -> list[Row]:
+    rows: list[Row] = []
+    for name, count in (("taxi", 40), ("mnist", 4)):
+        fits = {
+            f"{name}, {n}": functools.partial(over_plain, name, count, epochs, n) for n in (None, RANKS, 8)
+        }
+        ordinary, one, eight = compared(fits, turns)
+        rows += [
+            (f"A {name} step with two, over an ordinary fit's", one, ordinary, Target("at most", 1.05)),
+            (
+                f"A {name} step with eight, over four plain passes and an update",
+                eight,
+                1,
+                Target("at most", 1.15),
+            ),
+        ]
+    return rows
 
 
 def shedding(batches: int, turns: int) -> list[Row]:
@@ -144,11 +190,11 @@ def hand_off(rows: int, turns: int) -> list[Row]:
 
 
 def main() -> None:
-    parser = flags(__doc__, batches=(720, 24), rows=(4_000_000, 40_000), turns=(7, 1))
+    parser = flags(__doc__, epochs=(25, 2), batches=(720, 24), rows=(4_000_000, 40_000), turns=(3, 1))
     parser.add_argument("--only", choices=["steps", "shedding", "hand_off"])
     options = parser.parse_args()
     confine()
-    parts = {steps: options.batches, shedding: options.batches, hand_off: options.rows}
+    parts = {steps: options.epochs, shedding: options.batches, hand_off: options.rows}
     chosen = (
         part(size, options.turns) for part, size in parts.items() if options.only in (None, part.__name__)
     )

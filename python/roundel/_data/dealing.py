@@ -22,6 +22,7 @@ from roundel._data.leaves import Leaf
 from roundel._data.lottery import Lottery, Words
 from roundel._data.memory import piece_bytes, release_unused
 from roundel._data.reservoir import Piece, Reservoir, cut, size_of
+from roundel._data.schema import conform
 from roundel._data.shard import Shard, shard_of
 from roundel._data.trade import Parcel, trade
 
@@ -48,11 +49,12 @@ def ranges_of(sizes: Sequence[int]) -> list[range]:
 def deal(shard: Shard, workers: int, columns: Sequence[str], seed: int) -> Shard:
     """Return the rows of this rank's even share of the virtual workers, one after another. Collective.
 
-    No piece has rows of two of them.
+    No piece has rows of two of them. The given shard is used up.
     """
     contents = shard._contents
     peers, total = contents.peers, shard.total_rows
-    contents.reservoir.make_room(2 * contents.reservoir.resident)
+    sample = contents.any_row().take([0])
+    contents.reservoir.make_room(contents.reservoir.resident)
     lottery, leaves = Lottery(contents), leaves_to_hash(contents, columns)
     peers.run(lottery.deal_lots(leaves, seed))
 
@@ -81,11 +83,11 @@ def deal(shard: Shard, workers: int, columns: Sequence[str], seed: int) -> Shard
     def rounds() -> Iterator[list[Parcel]]:
         for run in _runs(contents, lottery, rows):
             bins = _bins(run.column(-1).to_numpy())
-            run = _taken(run, order := bins.argsort(kind="stable"))
+            run, order = run.combine_chunks(), bins.argsort(kind="stable")
             starts, stops = (bins[order].searchsorted(ends).tolist() for ends in (lowest, beyond))
             spans = enumerate(zip(starts, stops, strict=True))
             yield [
-                (chunks[i].rank, i, run.slice(start, stop - start))
+                (chunks[i].rank, i, _taken(run, order[start:stop]))
                 for i, (start, stop) in spans
                 if stop > start
             ]
@@ -101,7 +103,6 @@ def deal(shard: Shard, workers: int, columns: Sequence[str], seed: int) -> Shard
         pieces += map(reservoir.keep, cut(rows_in_order, piece_bytes(contents.limit)))
     release_unused()
     counts = [sum(len(ranges[worker]) for worker in own) for own in by_rank]
-    sample = contents.any_row().take([0])
     return shard_of(
         Contents(
             peers,
@@ -126,13 +127,15 @@ def _runs(contents: Contents, lottery: Lottery, rows: int) -> Iterator[pa.Table]
     """Yield this rank's rows, about so many at a time, with their lots as the last column."""
     held: list[pa.RecordBatch] = []
     first = end = 0
-    for batch in itertools.chain(contents.batches(), [None]):
+    batches = (conform(piece.take(), contents.schema) for piece in contents.pieces)
+    for batch in itertools.chain(batches, [None]):
         if held and (batch is None or end - first >= rows):
             yield pa.Table.from_batches(held).append_column("lot", [lottery.lots(first, end)])
             held, first = [], end
         if batch is not None:
             held.append(batch)
             end += len(batch)
+    contents.check()
 
 
 def _taken(table: pa.Table, order: np.ndarray) -> pa.RecordBatch:

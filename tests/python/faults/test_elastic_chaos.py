@@ -10,6 +10,7 @@ import signal
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -44,7 +45,14 @@ def spread(cluster, python):
     engine.offer_here = lambda workers: dataclasses.replace(offer(workers), loopback_only=False)
 
 
-def strike(cluster, draw, begun, over, done):
+def thaw(process, seconds, over):
+    """One that has been given up meanwhile must do no harm, and end."""
+    over.wait(seconds)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.resume()
+
+
+def strike(cluster, draw, begun, over, done, later):
     def workers():
         for pid in set().union(*(host.processes() for host in cluster.hosts)) - {os.getpid()}:
             with contextlib.suppress(psutil.Error):
@@ -54,7 +62,7 @@ def strike(cluster, draw, begun, over, done):
     while not begun.exists() and draw.random() > 0.002 and not over.wait(0.02):  # a few strike at the start
         pass
     for _ in range(draw.randint(1, 4)):
-        if over.wait(draw.choice([0.02, 0.3, 1.5]) * draw.random()):
+        if over.wait(draw.choice([0.02, 0.3, 1.5 if done else 0.8]) * draw.random()):
             return
         fault = draw.choice(["SIGKILL", "SIGKILL", "SIGKILL", "SIGTERM", "SIGSTOP", "cut"])
         done.append(fault)
@@ -64,8 +72,10 @@ def strike(cluster, draw, begun, over, done):
             over.wait(draw.uniform(0.5, 8))
             host.reconnect()
         elif alive := sorted(workers()):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(draw.choice(alive), getattr(signal, fault))
+            with contextlib.suppress(psutil.NoSuchProcess):
+                (victim := psutil.Process(draw.choice(alive))).send_signal(getattr(signal, fault))
+                if fault == "SIGSTOP":
+                    later.submit(thaw, victim, draw.uniform(2, 12), over)
 
 
 def fit_under_fire(rank, size, seed, cluster, python, folder):
@@ -80,13 +90,13 @@ def fit_under_fire(rank, size, seed, cluster, python, folder):
     estimator = torch_estimator(
         num_proc=(least, draw.randint(3, 4)), epochs=EPOCHS, augment=paced, max_restarts=4
     )
-    striker = threading.Thread(target=strike, args=(cluster, draw, folder / "begun", over, done))
-    striker.start()
-    try:
-        return bits(estimator.fit(ROWS.sample(frac=1, random_state=seed))), done
-    finally:
-        over.set()
-        striker.join()
+    with ThreadPoolExecutor(5) as pool:
+        striking = pool.submit(strike, cluster, draw, folder / "begun", over, done, pool)
+        try:
+            return bits(estimator.fit(ROWS.sample(frac=1, random_state=seed))), done
+        finally:
+            over.set()
+            striking.result()
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """Many fits in one job, since starting the workers takes far longer than a small fit does."""
 
+import copy
+import dataclasses
 import sys
 import threading
 import traceback
@@ -8,6 +10,7 @@ from unittest import mock
 
 import cloudpickle
 
+from roundel._data.shard import shard_of
 from roundel._fit import estimator
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # workers cannot import the tests
@@ -58,6 +61,7 @@ def fit_all(estimators, rows):
 
 def _attempt(function, shard):
     try:
-        return function(shard)
+        pieces = list(map(copy.copy, shard._contents.pieces))  # virtual workers use up those that they get
+        return function(shard_of(dataclasses.replace(shard._contents, pieces=pieces)))
     except Exception:
         return traceback.format_exc()

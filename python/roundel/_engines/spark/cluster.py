@@ -174,7 +174,7 @@ class Cluster(abc.ABC):
             return False
         if not self._master.startswith("spark://") or time.time() - self._started > _YOUNG_SECONDS:
             return False
-        most = float(self.setting("spark.cores.max", "inf")) / float(self._setting("spark.task.cpus", "1"))
+        most = float(self.setting("spark.cores.max", "inf")) / float(self.setting("spark.task.cpus", "1"))
         return (self._slots() or 0) + 1 <= most
 
     def allocates_dynamically(self) -> bool:
