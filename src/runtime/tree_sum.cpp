@@ -15,6 +15,8 @@ namespace {
 
 // Up to this many bytes in all, one allgather of whole subtrees is quicker than two exchanges of slices.
 constexpr std::size_t kWholeBytes = std::size_t{1} << 20;
+constexpr std::size_t kWholeBytesOfPair = std::size_t{1} << 15;
+constexpr const char* kName = "the virtual workers' sum";
 
 /// The type in which a tensor is summed, and how many values of that it has.
 std::pair<DType, std::int64_t> summed_as(const Tensor& tensor) {
@@ -27,7 +29,7 @@ std::pair<DType, std::int64_t> summed_as(const Tensor& tensor) {
 
 Result exchange(ProcessSet& set, Kind kind, ConstBytes data, std::vector<std::int64_t> splits = {}) {
   return set.run({.kind = kind,
-                  .name = "the virtual workers' sum",
+                  .name = kName,
                   .tensors = {{DType::kUInt8, {std::ssize(data)}, data.data()}},
                   .splits = std::move(splits)});
 }
@@ -135,7 +137,8 @@ std::span<std::byte> TreeSum::message(std::string_view note, std::size_t members
       bytes += term.bytes();
     }
   }
-  const bool is_whole = bytes * members <= kWholeBytes;
+  const bool is_whole =
+      bytes * members <= (members == 2 && own_.size() == 1 ? kWholeBytesOfPair : kWholeBytes);
   words[1] = is_whole ? 1 : 0;
   std::byte* const start =
       outgoing_.reserve(std::span(words).size_bytes() + note.size() + (is_whole ? bytes : 0));
@@ -174,7 +177,7 @@ std::vector<std::string> TreeSum::finish(ProcessSet& set, std::string_view note)
   }
   totals_.clear();
   if (!are_whole) {
-    finish_in_slices(set, std::move(members));
+    if (!finish_as_pair(set, members)) finish_in_slices(set, std::move(members));
     return notes;
   }
   Forest parts;
@@ -182,6 +185,26 @@ std::vector<std::string> TreeSum::finish(ProcessSet& set, std::string_view note)
   totals_.push_back(fold(std::move(parts)));
   received_ = std::move(result.blocks[0]);
   return notes;
+}
+
+// Two values have one sum in either order, so an allreduce in place gives the tree's bits.
+bool TreeSum::finish_as_pair(ProcessSet& set, const std::vector<Forest>& members) {
+  const auto are_alike = [](const Term& a, const Term& b) {
+    return a.count == b.count && (a.count < 0 || a.dtype == b.dtype);
+  };
+  if (members.size() != 2 || members[0].size() != 1 || members[1].size() != 1 ||
+      !std::ranges::equal(members[0][0].terms, members[1][0].terms, are_alike)) {
+    return false;
+  }
+  Request request{.kind = Kind::kAllreduce, .name = kName, .op = ReduceOp::kSum};
+  Subtree total;
+  for (const Term& term : own_[0].terms) {
+    total.terms.push_back({term.dtype, term.count, term.data});
+    if (term.count > 0) request.tensors.push_back({term.dtype, {term.count}, term.data, term.data});
+  }
+  set.run(request);
+  totals_.push_back(std::move(total));
+  return true;
 }
 
 void TreeSum::finish_in_slices(ProcessSet& set, std::vector<Forest> members) {

@@ -60,6 +60,7 @@ class TreeSum {
   static Subtree fold(Forest parts);
 
   std::span<std::byte> message(std::string_view note, std::size_t members);
+  bool finish_as_pair(ProcessSet& set, const std::vector<Forest>& members);
   void finish_in_slices(ProcessSet& set, std::vector<Forest> members);
 
   Forest own_;

@@ -41,6 +41,7 @@ class Member:
         self.ticket = ticket
         self.is_leaving = False
         self.has_met = False
+        self.local_rank: int | None = None  # if it is the same in every group
         self.has_state = False  # whether a Horovod program was in the first group, or has synchronized
         self._is_called = False  # by the driver, to a new group
         self._seats: list[int] = []  # by rank, in the latest group
@@ -91,6 +92,11 @@ class Member:
 
         size, secret = len(self._seats), answer["secret"].encode()
         return Launch(own, size, secret, share, answer["one_host"], timeout, ticket.interfaces, gathers=True)
+
+    def settle(self) -> None:
+        """Say that this worker has all that it needs to work in the latest group."""
+        self.has_state = True
+        self.send(Message("settled"))
 
     @contextlib.contextmanager
     def leaving_on_sigterm(self) -> Iterator[None]:

@@ -24,6 +24,8 @@ class Session:
     shown: Shown | None = None
     dynamic_sets: bool = False
     listed_sets: list[Any] = dataclasses.field(default_factory=list)  # that `init` was given
+    local_rank: int | None = None  # an elastic worker's, which stays
+    is_late: bool = False  # whether an elastic job has had another group before
     timeline_allowed: bool = False
     joins: int = 0
     # How many things of each kind were made, so that ranks which make them alike name them alike.
@@ -56,7 +58,8 @@ def size() -> int:
 
 def local_rank() -> int:
     """Return this process's position among the ranks on its host."""
-    return (current().shown or current().group).local_rank
+    active = current()
+    return (active.shown or active.group).local_rank if active.local_rank is None else active.local_rank
 
 
 def local_size() -> int:

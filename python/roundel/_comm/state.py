@@ -82,11 +82,11 @@ def init(comm: Iterable[int] | None = None, process_sets: Iterable[ProcessSet] |
             shutdown()  # a call failed because some rank shut down, and that rank may be in init() again
         is_new = session.active is None
         if is_new:
-            session.active = Session(_form_job(members))
+            session.active = _open_session(members)
             registration.register_world()
         try:
             session.current().dynamic_sets |= dynamic
-            registration.register_listed(sets)
+            registration.register_listed(_fitting(sets) if session.current().is_late else sets)
             session.current().listed_sets += [
                 each for each in sets if each not in session.current().listed_sets
             ]
@@ -117,9 +117,13 @@ def reset(cause: BaseException) -> None:
         old = session.current()
         group = _next_group(cause)  # while the old one stays, so that no slower rank takes this one for lost
         shutdown()
-        session.active = Session(group, None, old.dynamic_sets, old.listed_sets)
+        session.active = Session(group, None, old.dynamic_sets, old.listed_sets, old.local_rank, is_late=True)
         registration.register_world()
-        registration.register_listed([each for each in old.listed_sets if each.ranks[-1] < group.size])
+        registration.register_listed(_fitting(old.listed_sets))
+
+
+def _fitting(sets: list[ProcessSet]) -> list[ProcessSet]:
+    return [each for each in sets if each.ranks[-1] < size()]
 
 
 def finish(leave: bool = True) -> HorovodInternalError | None:
@@ -168,22 +172,22 @@ def form_group(launch: Launch) -> _core.Group:
         raise InitError(str(error), error.rank) from None
 
 
-def _form_job(members: list[int]) -> _core.Group:
+def _open_session(members: list[int]) -> Session:
     from roundel._comm import member  # a process that calls no init() starts sooner without these
     from roundel._comm.launchers import detect
 
-    if member.current() is not None:
+    if (own := member.current()) is not None:
         if members:
             raise ValueError("comm cannot be given in an elastic job, whose ranks change")
-        return _next_group(None)
+        return Session(_next_group(None), local_rank=own.local_rank, is_late=not own.has_state)
     launch = _launch or detect() or Launch()
     if len(set(members)) != len(members) or not all(0 <= each < launch.size for each in members):
         raise ValueError(f"comm needs distinct ranks from 0 to {launch.size - 1}, not {members}")
     launched = form_group(launch)
     if members in ([], list(range(launch.size))):
-        return launched
+        return Session(launched)
     try:
-        return _form_part(launched.world(), launch, members)
+        return Session(_form_part(launched.world(), launch, members))
     finally:
         launched.shutdown()
 

@@ -158,7 +158,9 @@ class Fit:
             self.validation = self._passes(
                 held_out, make, plan.validation_steps, Place(), functions=plan.functions()
             )
-            self.validation.skip(start.epochs * (plan.validation_steps or 0))
+            if plan.validation_steps:
+                taken = start.validated
+                self.validation.skip(start.epochs * plan.validation_steps if taken is None else taken)
         self.training = self._passes(
             sides[0],
             functools.partial(loader, batch_size=plan.batch_size, shuffle=plan.shuffle, seed=start.seed),
@@ -245,6 +247,7 @@ class Fit:
         )
         if is_training and (self.plan.seed_was_given or self.plan.virtual_workers):
             text += f"; estimator.replay(df, {self.training.position}) returns that step's rows"
+            text += "" if self.plan.seed_was_given else f" (this fit drew random_seed={self.plan.start.seed})"
         raise FloatingPointError(text)
 
     def check_weights(self) -> None:
@@ -323,6 +326,7 @@ class Fit:
             epochs=plan.first_epoch + len(outcome.history),
             place=self.training.place(),
             epoch_step=self.steps,
+            validated=self.validation.position if self.validation and plan.validation_steps else None,
             ranks=state.size(),
             threads=plan.start.threads,
             encodings=self.columns.record,

@@ -37,6 +37,7 @@ class FitState:
     epochs: int = 0  # those finished
     place: Place = Place()  # in the training rows
     epoch_step: int = 0  # the steps taken in the epoch after those
+    validated: int | None = None  # the steps taken in the validation rows, if an epoch takes only some
     ranks: int = 0
     threads: int = 0  # of each process, with virtual workers: their number decides the last bits
     encodings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # see encodings.py

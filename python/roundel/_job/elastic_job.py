@@ -150,7 +150,7 @@ class ElasticJob:
         elif seat in roster.live:
             roster.last_loss = f"; the last to go was worker {seat}, which {how}"
             _say(f"worker {seat} {how}")
-        elif seat in self._running:
+        if seat in self._running and seat not in self._first and seat not in roster.settled:
             self._next_hire, self._pause = (
                 time.monotonic() + self._pause,
                 min(2 * self._pause, _LONGEST_PAUSE),

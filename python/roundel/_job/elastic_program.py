@@ -99,7 +99,8 @@ class Seat(NamedTuple):
 def as_member(seat: Seat, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """On a worker."""
     os.environ.update(seat.variables)
-    with membership(seat.ticket), contextlib.suppress(Dismissed):
+    with membership(seat.ticket) as member, contextlib.suppress(Dismissed):
+        member.local_rank = seat.local_rank
         try:
             return fn(*args, **kwargs)
         finally:
@@ -128,6 +129,7 @@ class ElasticProgram:
         self._fleet = Fleet(self._roster.inbox)
         self._seats: list[Seat] = []
         self._running: dict[int, Seat] = {}  # those that count: not stopped, and not on their way out
+        self._retired: set[int] = set()  # their slots have gone, so their failures do not count
         self._failures = collections.Counter[str]()
         self._banned_until: dict[str, float] = {}
         self._results: dict[int, Any] = {}
@@ -138,7 +140,7 @@ class ElasticProgram:
         roster = self._roster
         threading.Thread(target=self._watch_hosts, name="roundel-discovery", daemon=True).start()
         try:
-            while not self._results or self._running:
+            while not self._results or self._running or roster.live:
                 if not self._results:
                     self._place()
                 message = roster.serve()
@@ -146,9 +148,10 @@ class ElasticProgram:
                     self._hosts = message["slots"]
                 elif message is not None and message.kind == "said":
                     on_event(message["event"])
-                elif message is not None and message.kind == "ended" and message["seat"] in self._running:
+                elif message is not None and message.kind == "ended":
                     self._end(message["seat"], message["results"], message["error"], message["status"])
-            last = roster.members or sorted(self._results)
+            ignored = self._retired - self._results.keys()
+            last = [seat for seat in roster.members if seat not in ignored] or sorted(self._results)
             if not self._results.keys() >= set(last):
                 raise WorkerError(f"not every worker of the last group has succeeded{roster.last_loss}")
             return [self._results[seat] for seat in last]
@@ -176,6 +179,7 @@ class ElasticProgram:
         for number, seat in [*self._running.items()]:
             if number in recalled or seat.local_rank >= self._hosts.get(seat.host, 0):
                 del self._running[number]
+                self._retired.add(number)
                 roster.retire(number)
         taken = [(seat.host, seat.local_rank) for seat in self._running.values()]
         hosts = [host for host in self._hosts if self._banned_until.get(host, 0) <= now]
@@ -193,11 +197,21 @@ class ElasticProgram:
             number = len(self._seats)
             self._seats.append(seat := Seat(host, local_rank, roster.ticket(number), variables))
             self._running[number] = seat
-            roster.due |= {number} if self._starts_at_once else set()
+            if self._starts_at_once:
+                roster.expect_soon(number)
             self._fleet.start(number, functools.partial(self._start, seat), seat.rank)
 
     def _end(self, number: int, results: list[Any] | None, error: BaseException | None, status: int) -> None:
         roster = self._roster
+        if number not in self._running and (results is None or number not in roster.live):
+            roster.drop(number)
+            return
+        if isinstance(
+            error, TimeoutError
+        ):  # the engine has no room for it yet, which is no fault of its host
+            self._starts_at_once = False
+            self._stop(number)
+            return
         if results is None:
             if isinstance(error, ValueError | TypeError) and not roster.generation:  # a bad setting
                 raise error
@@ -206,7 +220,7 @@ class ElasticProgram:
         if roster.generation and number not in roster.live:
             self._fail(number, "ended without joining the job")
             return
-        del self._running[number]
+        self._running.pop(number, None)
         self._results[number] = results[0]
         roster.refuse("a worker has finished, so the job forms no further group")
         roster.drop(number)

@@ -14,6 +14,7 @@ from roundel._errors import WorkerError
 from roundel._job.relay import Inbox, Relay
 
 _TICK_SECONDS = 0.1
+_DUE_SECONDS = 60.0
 
 
 class Terms(NamedTuple):
@@ -24,6 +25,7 @@ class Terms(NamedTuple):
     timeout: float  # for them to be there
     timeout_name: str
     reset_limit: int | None = None
+    start_timeout: float | None = None  # in place of `timeout`, for the first
 
 
 class Roster:
@@ -42,6 +44,7 @@ class Roster:
         self.members: list[int] = []  # their seats, by rank
         self.due: set[int] = set()  # newcomers that a generation waits for
         self.hellos: dict[int, Message] = {}  # of those that are connected
+        self.settled: set[int] = set()  # those that have got to work
         self.last_loss = ""
         self._terms, self._interfaces, self._on_loss = terms, list(interfaces), on_loss
         self._relay = Relay(self.inbox, loopback_only, interfaces)
@@ -51,6 +54,7 @@ class Roster:
         self._retiring: set[int] = set()
         self._gone: set[int] = set()
         self._refusal: str | None = None
+        self._due_until = math.inf
         self._has_called = False  # this generation, to the next
         self._short_since: float | None = time.monotonic()
 
@@ -70,6 +74,11 @@ class Roster:
     def expect(self, seats: Iterable[int]) -> None:
         """Have the first generation wait for these, whose crew has a deadline of its own."""
         self.due, self._short_since = set(seats), math.inf
+
+    def expect_soon(self, seat: int) -> None:
+        """Have the next generation wait a while for a newcomer, so that those of one start join together."""
+        self.due.add(seat)
+        self._due_until = time.monotonic() + min(_DUE_SECONDS, self._terms.timeout / 2)
 
     def ticket(self, seat: int, supplies: bool = False) -> Ticket:
         self._suppliers |= {seat} if supplies else set()
@@ -94,6 +103,10 @@ class Roster:
         elif message.kind == "meet":
             self._asking[message["rank"]] = message
             self.due.discard(message["rank"])
+        elif message.kind == "settled":
+            self.settled.add(message["rank"])
+            if len(self.settled.intersection(self.live)) >= self._terms.least:
+                self._short_since = None
         elif message.kind == "silent":
             waited = f"no heartbeat came from it for {message['timeout']:g} s (ROUNDEL_TIMEOUT)"
             self._on_loss(message["rank"], f"is frozen or cut off: {waited}")
@@ -138,6 +151,8 @@ class Roster:
                 else:
                     self.drop(seat)
             return
+        if time.monotonic() > self._due_until:
+            self.due.clear()
         live, asking = self.live, self._asking
         waiting = sorted(asking.keys() - {*live} - self._suppliers)
         if not self.is_waiting:
@@ -180,8 +195,11 @@ class Roster:
 
     def _wait(self, lack: str) -> None:
         self._short_since, terms = self._short_since or time.monotonic(), self._terms
-        if time.monotonic() - self._short_since > terms.timeout:
-            raise TimeoutError(f"{lack} after {terms.timeout:g} s ({terms.timeout_name}){self.last_loss}")
+        seconds, name = terms.timeout, terms.timeout_name
+        if terms.start_timeout and not self.generation:
+            seconds, name = terms.start_timeout, "start_timeout"
+        if time.monotonic() - self._short_since > seconds:
+            raise TimeoutError(f"{lack} after {seconds:g} s ({name}){self.last_loss}")
 
     def _name(self, seats: list[int]) -> None:
         """A host's ranks are consecutive. Those that have the state come first, and then the older."""
@@ -190,8 +208,10 @@ class Roster:
         seats.sort(key=lambda seat: not self._asking[seat]["has_state"])
         networks = [self.hellos[seat]["network"] for seat in seats]
         self.members = sorted(seats, key=lambda seat: networks.index(self.hellos[seat]["network"]))
+        if not self.generation:  # later, a lack ends only once newcomers have lived to take up the work
+            self._short_since = None
         self.generation += 1
-        self._board, self._has_called, self._short_since = Board(len(seats)), False, None
+        self._board, self._has_called = Board(len(seats)), False
         answer = Message(
             "generation",
             seats=self.members,

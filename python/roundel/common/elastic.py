@@ -104,7 +104,7 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
                     state.on_reset()
                 state.sync()
                 if own is not None:
-                    own.has_state = True
+                    own.settle()
                 return func(state, *args, **kwargs)
             except HostsUpdatedInterrupt as interrupt:
                 if own is None:

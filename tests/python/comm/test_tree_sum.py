@@ -26,8 +26,10 @@ def terms_of(leaf, length):
 @on_ranks(1, 2, 3, 5)
 def test_the_bits_do_not_depend_on_the_ranks_or_on_their_shares(rank, size):
     sums, world = _core.TreeSum(), session.current().group.world()
-    for leaves, length in [(5, 8), (8, 100), (13, 300_001), (16, 9)]:
+    for leaves, length in [(5, 8), (8, 100), (13, 300_001), (16, 9), (6, 9001), (2, 9001)]:
         cuts = [0, *sorted(np.random.default_rng(leaves).integers(0, leaves + 1, size - 1)), leaves]
+        if size == 2 and length == 9001:  # each has one whole subtree
+            cuts[1] = 4 if leaves == 6 else 1
         sums.clear()
         for leaf in range(cuts[rank], cuts[rank + 1]):
             assert sums.add(leaf, terms_of(leaf, length), leaf + 1)

@@ -7,6 +7,8 @@ import signal
 import pytest
 
 import roundel
+from roundel._data.holdings import Holdings
+from roundel._job import elastic_job
 from support import noisy
 
 ROWS = noisy.make_rows()
@@ -59,6 +61,22 @@ def test_below_the_least_it_waits_and_then_raises_with_its_checkpoint_intact(tmp
             ROWS
         )
     assert noisy.bits(noisy.torch_estimator(num_proc=1, **run).fit(ROWS)) == expected()
+
+
+@pytest.mark.exhaustive
+def test_newcomers_that_die_as_they_join_do_not_prolong_the_wait(monkeypatch):
+    def serve(ticket, fn, *shard):
+        if not shard:
+            Holdings.move = lambda *_: os.kill(os.getpid(), KILL)
+        elastic_job.serve(ticket, fn, *shard)
+
+    def strike(batch):
+        return os.kill(os.getpid(), KILL) if os.environ["RANK"] == "1" else batch
+
+    monkeypatch.setenv("HOROVOD_START_TIMEOUT", "8")
+    monkeypatch.setattr(elastic_job, "serve", serve)
+    with pytest.raises(TimeoutError, match=r"needs 2 worker\(s\), and has 1 after 8 s"):
+        noisy.torch_estimator(num_proc=(2, 2), augment=strike).fit(ROWS)
 
 
 def test_an_exception_ends_it_and_so_does_a_row_that_kills_every_worker():

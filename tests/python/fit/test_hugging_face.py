@@ -94,6 +94,21 @@ def test_one_ragged_column_is_input_and_label_and_accumulated_batches_count_by_t
     assert_same_weights(fitted.getModel(), net)
 
 
+def test_virtual_workers_count_by_their_tokens():
+    net, given = (
+        language_model(),
+        {"feature_cols": {"input_ids": "y"}, "input_dtypes": ["int64"], "loss": "model"},
+    )
+    given |= {"virtual_workers": 4, "shuffle": True, "batch_size": 4, "epochs": 1, "scale_lr": False}
+    estimator = roundel.TorchEstimator(
+        **in_order(net, **given) | {"optimizer": torch.optim.SGD(net.parameters(), 0.1)}
+    )
+    fitted = estimator.fit(pd.DataFrame({"y": TOKENS}))
+    net(**padded(TOKENS)).loss.backward()
+    torch.optim.SGD(net.parameters(), 0.1).step()
+    assert_same_weights(fitted.getModel(), net)
+
+
 def test_trainer_on_roundel_equals_trainer_on_gloo(tmp_path):
     def train(shard, backend):
         torch.distributed.init_process_group(backend)

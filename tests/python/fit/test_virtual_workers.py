@@ -1,7 +1,9 @@
 """`virtual_workers` on local processes: what it equals, what it refuses, and how its work is divided."""
 
+import collections
 import copy
 import os
+import signal
 import time
 
 import numpy as np
@@ -126,6 +128,54 @@ def test_a_checkpoint_from_mid_epoch_resumes_on_other_workers_and_only_with_as_m
     assert noisy.bits(resumed) == noisy.bits(noisy.torch_estimator(num_proc=1).fit(rows))
 
 
+class Stateful(Net):
+    """Each kind of state changes what it returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cache", torch.zeros(()), persistent=False)
+        self.mean, self.total, self.counts = torch.zeros(()), 0.0, np.zeros(2)
+        self.stats, self.recent = (
+            {"steps": 0, "rows": collections.defaultdict(list)},
+            collections.deque(maxlen=2),
+        )
+        kinds = torchmetrics.SpearmanCorrCoef, torchmetrics.KendallRankCorrCoef
+        self.figures = torchmetrics.MetricCollection([kind() for kind in kinds])
+
+    def forward(self, ids, x):
+        if not x.is_meta:
+            self.stats["rows"][self.training].append(len(x))
+        if self.training and not x.is_meta:
+            for each in (self.cache, self.mean):
+                each.mul_(0.5).add_(x.mean())
+            self.total += x.mean()
+            self.counts += 1
+            self.stats["steps"] += 1
+            self.recent.append(x.mean().item())
+            self.figures.update(x[:, 0], x[:, 1])
+        counted = self.counts[0] + self.stats["steps"] + sum(self.stats["rows"].get(True, [0])[:3])
+        return (
+            super().forward(ids, x) + self.cache + self.mean + self.total + sum(self.recent) + counted / 100
+        )
+
+
+def test_what_steps_change_in_place_is_the_same_on_any_processes_and_after_a_restart(tmp_path):
+    shared = {"epochs": 2, "validation": 0.2}
+    calm = estimator(Stateful(), num_proc=1, **shared).fit(ROWS)
+    strike = noisy.Strike(tmp_path, {1: (12, signal.SIGKILL)})
+    restarts = {"augment": strike, "max_restarts": 1, "checkpoint_every_n_steps": 1}
+    struck = estimator(Stateful(), num_proc=2, **shared, **restarts).fit(ROWS)
+    assert len(strike.ran()) == 4
+    assert noisy.bits(struck) == noisy.bits(calm)
+    for model in (calm.getModel(), struck.getModel()):
+        assert (model.stats["steps"], model.counts.tolist()) == (8, [8, 8])
+        assert {side: sum(rows) for side, rows in model.stats["rows"].items()} == {
+            True: 2 * 49,
+            False: 2 * 12,
+        }
+        assert [len(torch.cat(each.preds)) for each in model.figures.values()] == [2 * 49] * 2
+
+
 def test_a_slow_process_sheds_work_and_the_bits_stay(tmp_path):
     def slow(batch):
         time.sleep(0.009 if os.environ["RANK"] == "1" else 0.001)
@@ -179,7 +229,7 @@ def test_settings_that_cannot_work_are_refused(changes, message):
 class Meddling(Net):
     def __init__(self, meddle):
         super().__init__()
-        self.meddle, self.by_name = meddle, {"a": []}
+        self.meddle, self.cache = meddle, torch.ones(10**5)
 
     def forward(self, ids, x):
         if roundel.torch.is_initialized():
@@ -196,7 +246,7 @@ def test_steps_that_cannot_work_are_refused():
     cases = {
         "cannot call a collective": estimator(Meddling(lambda net, x: roundel.torch.allreduce(x))),
         "changes the parameter 'rare'": estimator(Meddling(lambda net, x: net.rare.data.add_(1))),
-        "a list within 'by_name'": estimator(Meddling(lambda net, x: net.by_name["a"].append(1))),
+        "large tensor 'cache'": estimator(Meddling(lambda net, x: net.cache.add_(1))),
         "max_norm does in 'table'": estimator(net),
         "such as LBFGS": estimator(Net(), optimizer=lambda net: torch.optim.LBFGS(net.parameters())),
         "of PearsonCorrCoef is not": estimator(Net(), metrics={"r": torchmetrics.PearsonCorrCoef()}),

@@ -91,6 +91,23 @@ def test_a_host_comes_back_after_its_cooldown(launch):
     assert [each["sizes"] for each in results] == [[4, 2, 4]] * 4
 
 
+@exhaustive
+def test_the_end_of_a_worker_that_is_no_longer_listed_does_not_count(launch):
+    flags = "-np", 2, "--min-np", 1, "--slots", 1
+    done, results = launch(*flags, hosts=[f"{A}\n{B}", A, A], fail=[[], [1], []], how="kill")
+    assert (done.returncode, results[0]["sizes"]) == (0, [2, 1, 1]), done.stderr
+    for last in (A, ""):
+        done, results = launch(*flags, listed=f"{A}\n{B}", last=last)
+        assert (done.returncode, len(results)) == (0, 2), done.stderr
+
+
+@exhaustive
+def test_a_newcomer_joins_a_group_that_is_too_small_for_a_process_set(launch):
+    hosts, sizes = [f"{A}:3", f"{A}:1", f"{A}:2"], [3, 1, 2]
+    done, results = launch("-np", 3, "--min-np", 1, hosts=hosts, sizes=sizes, sets=[[0, 2]])
+    assert (done.returncode, results[0]["sizes"]) == (0, sizes), done.stderr
+
+
 def test_run_returns_the_results_of_the_last_group(tmp_path, monkeypatch):
     forked_workers.use(monkeypatch)
     program = {"folder": str(tmp_path), "fail": [[], [0], []]}

@@ -113,7 +113,10 @@ class RayCrew(Crew):
 def hire(task: Task, options: RayBackend, node: str | None = None) -> Crew:
     """Start one worker of an elastic job, on the node with this address if one is given."""
     resources = options._resources() | ({} if node is None else {f"node:{node}": 0.001})
-    options = dataclasses.replace(options, placement_group_timeout_s=_HIRING_SECONDS)
+    in_group = options.use_current_placement_group and node is None  # whose bundles name no node
+    options = dataclasses.replace(
+        options, placement_group_timeout_s=_HIRING_SECONDS, use_current_placement_group=in_group
+    )
     return RayCrew(Team(placement.Demand(resources, 1), options), task, [None])
 
 

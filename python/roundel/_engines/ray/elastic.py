@@ -62,6 +62,8 @@ class Elastic:
         listeners = list(callbacks or ())
 
         def start(seat: Seat) -> Crew:
+            if self.options.use_gpu:  # its actor sees only its own
+                seat = seat._replace(local_rank=0)
             return hire(
                 Task.of(as_member, (seat, fn, args, kwargs), pickled=RayPickled), self.options, seat.host
             )

@@ -57,6 +57,7 @@ class RayExecutor:
         use_current_placement_group: inside a placement group, as in a Tune trial, put the ranks in it.
         min_workers, max_workers: in place of `num_workers`, the bounds of an elastic job. Each call makes
             its own actors, for all the slots that there are, and returns the results of those that finish.
+            With GPUs each sees only its own, and its `local_rank()` is 0.
         reset_limit, cooldown_range, elastic_timeout: as for `roundel.run`, and the seconds to wait for slots.
         override_discovery: if False, `settings.discovery` lists the hosts in place of Ray.
     """

@@ -143,7 +143,10 @@ def run_elastic(
     limits = Limits.of(first, min_np or min_num_proc, most, elastic_timeout, reset_limit)
     offer = crew.offer_of(cluster, options, Workers())
     return ElasticProgram(
-        limits._replace(ban=lambda failures: 0 if failures < tries else math.inf),
+        limits._replace(
+            terms=limits.terms._replace(start_timeout=options.timeout()),
+            ban=lambda failures: 0 if failures < tries else math.inf,
+        ),
         lambda: {f"task {number}": 1 for number in range(most)},
         lambda seat: offer.hire(Task.of(as_member, (seat, fn, args, kwargs or {}))),
         offer.loopback_only,

@@ -52,9 +52,11 @@ class ClassicCluster(Cluster):
         super().__init__(session, str(self._context.master), self._context.startTime / 1000)
 
     def is_one_host(self) -> bool:
-        if self._master.startswith("local"):
-            return True
-        return len(set(self._hosts())) == 1 and not self.allocates_dynamically()
+        return self.stays_on_one_host() or len(set(self._hosts())) == 1
+
+    def stays_on_one_host(self) -> bool:
+        """Whether no executor can ever arrive on another."""
+        return self._master.startswith("local")
 
     def feeds_barrier_stage(self, df: DataFrame, size: int) -> bool:
         # The right number of partitions is not enough. Spark refuses a coalesce or a union anywhere in the

@@ -89,7 +89,7 @@ class SparkCrew(Crew):
         self.supervisor = Supervisor(
             self.size,
             output,
-            loopback_only=not cluster.reaches_driver or cluster.is_one_host(),
+            loopback_only=self._is_on_loopback(),
             interfaces=options.interfaces(),
         )
 
@@ -109,6 +109,9 @@ class SparkCrew(Crew):
                 self._cancel(self._action)
         finally:
             self.supervisor.close()
+
+    def _is_on_loopback(self) -> bool:
+        return not self._cluster.reaches_driver or self._cluster.is_one_host()
 
     def _plan(self) -> DataFrame:
         cluster, shard = self._cluster, self._task.shard
@@ -232,6 +235,9 @@ class LooseCrew(SparkCrew):
             with contextlib.suppress(Exception):  # the session may have been stopped
                 self._partitions.release()
 
+    def _is_on_loopback(self) -> bool:
+        return self._cluster.stays_on_one_host()
+
     def recalled(self) -> list[int]:
         hellos = [*self.supervisor.hellos.items()]
         return [rank for rank, hello in hellos if self._cluster.is_decommissioned(hello["task"])]
@@ -277,6 +283,6 @@ def offer_of(cluster: ClassicCluster, options: Options, workers: Workers) -> Off
         room=lambda running: math.inf if running else min(room, cluster.slots_now(timeout)),
         hire=lambda task: LooseCrew(task, cluster, patient, 1, None, profile),
         timeout=timeout,
-        loopback_only=cluster.is_one_host(),
+        loopback_only=cluster.stays_on_one_host(),
         interfaces=options.interfaces(),
     )

@@ -95,6 +95,7 @@ class ElasticTeam(Team):
                     has_state=self._rounds is not None,
                     lacks_rows=lacks_rows,
                 )
+                lacks_rows = False
                 self.close()
                 self._take_group(state.form_group(launch))
                 self._has_group, error = True, None
@@ -111,6 +112,7 @@ class ElasticTeam(Team):
                 raise Dismissed
             if all(each.stays for each in standings):
                 self.wants_change = False
+                self._member.settle()
                 self.on_change(len(standings))
                 return max(each.rounds or 0 for each in standings)
 

@@ -69,6 +69,16 @@ class _Keeper:
         return getattr(self._model, name)
 
 
+class _SavedByLeader(_Keeper):
+    """Every process of an elastic fit follows a `ModelCheckpoint`'s best figure, as any may come to lead."""
+
+    def __init__(self, model: Any, fit: Fit) -> None:
+        super().__init__(model)
+        for name in ("save", "save_weights"):
+            write = getattr(model, name)
+            vars(self)[name] = lambda *args, write=write, **kwargs: fit.leads and write(*args, **kwargs)
+
+
 class Callbacks:
     """`hooks` is the list to call. All ranks give it the same logs at the end of an epoch."""
 
@@ -97,10 +107,10 @@ class Callbacks:
             elif isinstance(callback, _KERAS.CSVLogger) and fit.plan.is_restart:
                 callback.append = True
         writers = [c for c in given if isinstance(c, (*_RANK_0_ONLY, _KERAS.RemoteMonitor))]
-        self._fit, self._idle = (
-            fit,
-            [] if fit.leads else [c for c in writers if c is not chooser or rank() != 0],
-        )
+        judges = [c for c in given if isinstance(c, _KERAS.ModelCheckpoint) and fit.plan.is_elastic]
+        self._fit, self._given, self._idle = fit, given, []
+        if not fit.leads:
+            self._idle = [c for c in writers if c not in judges and (c is not chooser or rank() != 0)]
         here = [c for c in given if c not in self._idle]
         recorder = _KERAS.LambdaCallback(on_epoch_end=lambda epoch, logs: setattr(self, "logs", dict(logs)))
         self.hooks = _KERAS.CallbackList(
@@ -111,6 +121,8 @@ class Callbacks:
             epochs=fit.plan.first_epoch + fit.plan.epochs,
             steps=fit.training.steps,
         )
+        for judge in judges:
+            judge.set_model(_SavedByLeader(model, fit))
         if chooser is not None:
             chooser.filepath = "the result"
             chooser.set_model(self._keeper)
@@ -123,7 +135,8 @@ class Callbacks:
     def follow_leader(self) -> None:
         """A process of an elastic fit that has come to lead takes on the callbacks that write."""
         while self._idle and self._fit.leads:
-            self.hooks.callbacks.insert(-2, callback := self._idle.pop(0))
+            callback = self._idle.pop(0)
+            self.hooks.callbacks.insert(self._given.index(callback), callback)
             vars(callback).update({"append": True} if isinstance(callback, _KERAS.CSVLogger) else {})
             callback.set_model(self._model)
             callback.set_params(self.hooks.params)

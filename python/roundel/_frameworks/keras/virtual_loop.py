@@ -2,6 +2,7 @@
 
 import functools
 import math
+import zlib
 from typing import Any
 
 import keras
@@ -22,6 +23,7 @@ class VirtualLoop(KerasLoop):
     def _make_steps(self) -> None:
         model = self._model
         self._variables: list[Any] = []
+        self._is_new = True
         self._seed = randomness.reseeder(model)
         self._gradients_of = backend.compiled(model, self._without_update, len(self._fit.plan.labels))
         self._apply = backend.compiled(model, self._update, 1)
@@ -43,6 +45,17 @@ class VirtualLoop(KerasLoop):
         grads, variables = given[0]
         self._variables = list(optimizer._trainable_variables if variables is None else variables)
         return logs, [None if each is None else bridge.dense(each) for each in grads]
+
+    def _checked_gradients(self, data: tuple[Any, ...]) -> Any:
+        weights, self._is_new = self._model.trainable_weights, False
+        before = [zlib.crc32(arrays.to_array(each).tobytes()) for each in weights]
+        result = self._gradients_of(data)
+        for weight, digest in zip(weights, before, strict=True):
+            if zlib.crc32(arrays.to_array(weight).tobytes()) != digest:
+                raise InputError(
+                    f"with virtual_workers a step cannot change a weight, as it does {weight.path!r}"
+                )
+        return result
 
     def _update(self, totals: dict[int, Any]) -> None:
         pairs = [
@@ -77,7 +90,7 @@ class VirtualLoop(KerasLoop):
         def work(worker: int, batch: Batch) -> _Taken:
             own, data = Figures(self._model, figures.step), self._learner.data_of(batch.data)
             if trains:
-                logs, grads = self._gradients_of(data)
+                logs, grads = self._checked_gradients(data) if self._is_new else self._gradients_of(data)
                 terms = zip(grads, self._variables, strict=True)
                 turn.tree.add(
                     worker,

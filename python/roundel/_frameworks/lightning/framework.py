@@ -100,6 +100,8 @@ class LightningFramework(ModuleFramework):
         strategy.keeper, strategy.learning_rate = keeper, plan.learning_rate
         given = arguments.complete(package, self._recipe.trainer_args, scratch, plan, device)
         callbacks = given.pop("callbacks")
+        if plan.virtual_workers and plan.is_restart:  # a newcomer would take those steps alone
+            given["num_sanity_val_steps"] = 0
         try:
             trainer = find(package, "Trainer")(strategy=strategy, callbacks=[loop, *callbacks], **given)
         except (ValueError, find(package, "utilities.exceptions.MisconfigurationException")) as error:

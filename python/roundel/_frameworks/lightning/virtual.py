@@ -165,7 +165,14 @@ def _joined(
     """Return what one step on the whole batch would: means of fractions, sums of counts, and all the rows."""
     first = outputs[0]
     if isinstance(first, Mapping):
-        return {key: _joined(tuple(each[key] for each in outputs), rows, shares, device) for key in first}
+        joined = {}
+        for key in dict.fromkeys(key for each in outputs for key in each):
+            having = (
+                (each[key], *rest) for each, *rest in zip(outputs, rows, shares, strict=True) if key in each
+            )
+            values, own_rows, own_shares = zip(*having, strict=True)
+            joined[key] = _joined(values, own_rows, own_shares, device)
+        return joined
     if isinstance(first, list) and [*map(len, outputs)] == [*rows] and not any(map(torch.is_tensor, first)):
         return [item for each in outputs for item in each]
     if isinstance(first, list | tuple):

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
+from roundel._frameworks.torch import attributes as stepped
+
 _SCALARS = (bool, int, float, str, np.number, np.bool_)
 
 
@@ -47,7 +49,8 @@ class Changes:
                 attributes[name] = kept
         parameters = {name: weight.requires_grad for name, weight in self._model.named_parameters()}
         trained = {name: flag for name, flag in parameters.items() if self._trained.get(name) != flag}
-        return {"classes": classes, "attributes": attributes, "requires_grad": trained}
+        by_steps = {name: own for name, layer in self._model.named_modules() if (own := stepped.dump(layer))}
+        return {"classes": classes, "attributes": attributes, "requires_grad": trained, "by_steps": by_steps}
 
 
 def redo(model: nn.Module, changes: Mapping[str, Any], weights: Mapping[str, Any], device: Any) -> None:
@@ -94,6 +97,8 @@ def set_attributes(model: nn.Module, changes: Mapping[str, Any]) -> None:
     for name, attributes in changes["attributes"].items():
         for key, value in attributes.items():
             setattr(layers[name], key, value.to(device, copy=True) if isinstance(value, Tensor) else value)
+    for name, entries in changes.get("by_steps", {}).items():
+        stepped.load(layers[name], entries, device)
     for name, weight in model.named_parameters():
         if name in changes["requires_grad"]:
             weight.requires_grad = changes["requires_grad"][name]

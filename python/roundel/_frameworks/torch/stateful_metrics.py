@@ -169,7 +169,8 @@ def add_parts(metric: Any, state: State, parts: Sequence[State]) -> None:
     for name, reduce in metric._reductions.items() if parts else ():
         default, own = metric._defaults[name], [part[name] for part in parts]
         if isinstance(default, list):
-            state[name] += _moved([item for each in own for item in each], _list_device(metric))
+            new = _moved([item for each in own for item in each], _list_device(metric))
+            state[name] = state[name] + new  # the members of a collection may share the list
         elif reduce is dim_zero_sum:
             state[name] = sum((each.to(metric.device) - default for each in own), state[name])
         elif reduce in (dim_zero_max, dim_zero_min):

@@ -60,6 +60,7 @@ class VirtualSteps:
         self._holders, self._device, self._ignored = holders, device, ignored
         self._seed = seeder(device)
         self._surveyed: object = None
+        self._checked = set[int]()  # training and validation, each at its first step
 
     def take(
         self, turn: Turn, work: Callable[[Batch], tuple[T, float]], weights: Sequence[Tensor] = ()
@@ -68,7 +69,8 @@ class VirtualSteps:
 
         The sum of those of `weights` then waits for `add_gradients`. Collective.
         """
-        checks = self._surveyed is None
+        checks = turn.turns.side not in self._checked
+        self._checked.add(turn.turns.side)
         if turn.step == 0 or self._surveyed is not turn.turns:
             self.carried, self._surveyed = Carried(self._holders, self._device, self._ignored), turn.turns
             self._hooked = {each for each in weights if pickler.hooks_of(each)}
@@ -147,16 +149,12 @@ class VirtualSteps:
     def _fixed(self) -> dict[str, Any]:
         model = self._holders[0]
         weights = {f"the parameter {name!r}": each for name, each in model.named_parameters()}
-        nested = {f"a list within {name!r}": count for name, count in self.carried.nested_items().items()}
-        return (
-            agreement.digests(weights)
-            | dict.fromkeys(map("the buffer {!r}".format, model.state_dict()), 0)
-            | nested
-        )
+        names = map("the buffer {!r}".format, model.state_dict())
+        return agreement.digests(weights | self.carried.large_tensors()) | dict.fromkeys(names, 0)
 
     def _check_unchanged(self, before: dict[str, Any]) -> None:
         if changed := [name for name, value in self._fixed().items() if before.get(name) != value]:
             raise InputError(
                 f"the step makes or changes {changed[0]}, which virtual_workers cannot keep apart: "
-                "pass a batch through the model first, and keep state in buffers, metrics or plain lists"
+                "pass a batch through the model first, and keep large state in persistent buffers"
             )

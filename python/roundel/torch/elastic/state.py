@@ -67,6 +67,8 @@ class OptimizerStateHandler(StateHandler):
         """Go back to the last copy."""
         super().restore()
         self.value.zero_grad()
+        for name in ("grad_scale", "found_inf"):  # a GradScaler sets these for the length of a step
+            vars(self.value).pop(name, None)
 
     def sync(self) -> None:
         """Give every rank the state of rank 0. Collective."""
@@ -77,6 +79,13 @@ class SamplerStateHandler(StateHandler):
     """For an `ElasticSampler`, which divides its indices anew."""
 
 
+class _ScalerStateHandler(StateHandler):
+    def restore(self) -> None:
+        super().restore()
+        if self.value.is_enabled():  # it would take the broken step for still running
+            self.value._per_optimizer_states.clear()
+
+
 _Registry = list[tuple[type, type[StateHandler]]]
 
 _registry: _Registry = [
@@ -85,7 +94,7 @@ _registry: _Registry = [
     (ElasticSampler, SamplerStateHandler),
     # A copy of one of these would be cut off from its optimizer.
     (torch.optim.lr_scheduler.LRScheduler, StateHandler),
-    (torch.amp.GradScaler, StateHandler),
+    (torch.amp.GradScaler, _ScalerStateHandler),
 ]
 
 

@@ -175,7 +175,7 @@ def test_a_machines_ranks_are_consecutive_and_go_where_the_rows_are():
     }
 
     def placed(size):
-        hosts = _place(found, ["b1", "a2", "b1"], [1, 5, 1], size)
+        hosts = _place(found, ["b1", "a2", "b1"], [1, 5, 1], size, {})
         return [(host.name, list(host.ranks), address) for host, address in hosts.items()]
 
     assert placed(1) == [("10.0.0.97", [0], "a2")]

@@ -99,7 +99,7 @@ def test_executors_come_and_go(own_spark, tmp_path):
 def test_a_worker_leaves_an_executor_that_is_decommissioned(own_spark, tmp_path, capsys):
     def decommission(entry):
         for each in psutil.Process().children(recursive=True) if entry["epoch"] == 0 else ():
-            if "--executor-id 0 " in " ".join(each.cmdline()):
+            if "--executor-id 0 " in " ".join(each.as_dict(["cmdline"])["cmdline"] or ()):
                 each.send_signal(signal.SIGPWR)
 
     session = own_spark("local-cluster[2,1,1024]", {"spark.decommission.enabled": "true"})

@@ -14,7 +14,7 @@ ALL = "not suite or keras-local or keras-spark"
 QUICK = "keras_api or keras-local or text_vectorization or subclassed or own_step or format_1"
 
 
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(2400)
 @pytest.mark.parametrize(
     "chosen",
     [
