@@ -1,6 +1,7 @@
 """What training does differently on each Keras backend. Only the one in use is imported."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -83,6 +84,11 @@ class _Torch:
 class _TensorFlow:
     def __init__(self) -> None:
         self._tf = sys.modules["tensorflow"]
+        # Once it has started, it accepts only the count that it was told in this way.
+        with contextlib.suppress(KeyError, ValueError, RuntimeError):
+            self._tf.config.threading.set_intra_op_parallelism_threads(
+                int(os.environ["TF_NUM_INTRAOP_THREADS"])
+            )
 
     def gpus(self) -> int:
         return len(self._tf.config.list_physical_devices("GPU"))
