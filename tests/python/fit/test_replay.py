@@ -45,11 +45,11 @@ def test_replay_needs_a_seed():
 
 
 def test_rows_are_blamed_by_their_values_first():
-    batch = {"x": torch.tensor([[1, 2], [3, np.inf], [9e9, 0]]), "text": ["a", "b", "c"]}
+    batch = {"x": torch.tensor([[1, 2], [3, np.inf], [9e20, 0]]), "text": ["a", "b", "c"]}
     assert (
         culprits.describe(batch, 3, None)
         == "1 of its batch's 3 rows are not finite: (x=[3.0, inf], text='b')"
     )
     batch["x"][1, 1] = 0
-    assert culprits.describe(batch, 3, None).endswith("the largest is in: (x=[9e+09, 0.0], text='c')")
+    assert culprits.describe(batch, 3, None).endswith("the largest is in: (x=[9e+20, 0.0], text='c')")
     assert "weights may have grown" in culprits.describe(batch, 3, lambda row: np.nan)

@@ -98,7 +98,10 @@ def find(model: Any, copy: Any) -> list[Patch]:
         for name, value in _attributes(layer, other):
             is_new = name not in vars(other)
             own = ours.of(value, with_state=is_new)
-            if own is not None and (is_new or own != theirs.of(vars(other)[name])):
+            # A constructor may have drawn it, and the copy's the same by chance.
+            is_data = isinstance(value, int | float | np.ndarray | np.generic) or keras.ops.is_tensor(value)
+            may_differ = is_new or (is_data and not configs.is_keras_own(type(layer)))
+            if own is not None and (may_differ or own != theirs.of(vars(other)[name])):
                 found.append((layer, name, value))
     return found
 

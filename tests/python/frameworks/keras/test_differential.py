@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import roundel
+from roundel._frameworks.keras import saving
 from support import keras_workers, same_batches
 from support.keras_cases import CASES, FOR_ONE_WORKER, NOT_RESUMED, built, compiled, make, mlp, trained
 from support.keras_models import TwoLayers, flat, keras, settings, weights_of
@@ -98,6 +99,20 @@ def test_a_fit_equals_keras_own(fits, tmp_path, name, workers):
 @pytest.mark.parametrize("name", RESUMED)
 def test_a_resumed_fit_equals_keras_own(resumed_fits, name):
     assert_same(resumed_fits()[name].result(), by_keras(name, 2)[0])
+
+
+def test_what_a_constructor_draws_travels_even_if_a_copy_draws_the_same():
+    class Tossing(keras.Model):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.coin = np.random.randint(2)
+
+        def call(self, x):
+            return x * self.coin
+
+    model = built(Tossing())
+    copies = [saving.thaw(saving.freeze({"model": model}))["model"] for _ in range(20)]
+    assert [each.coin for each in copies] == [model.coin] * 20
 
 
 def with_a_replaced_call():
