@@ -4,6 +4,8 @@
 // ranks the group stays usable; after the loss of a rank every request fails, and outputs are unspecified.
 #pragma once
 
+#include <exception>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -55,6 +57,9 @@ class Receipt {
 /// Ranks that run collectives together. Sets may overlap, and work at the same time.
 class ProcessSet {
  public:
+  /// Gets a request's result, or its error. It must not throw, or hold a ProcessSet.
+  using Completion = std::function<void(Result, const std::exception_ptr&)>;
+
   /// The members' global ranks, ascending.
   const std::vector<int>& ranks() const;
   /// This process's position in ranks().
@@ -66,6 +71,12 @@ class ProcessSet {
   Result run(Request request);
   /// Starts the request on a background thread.
   Handle submit(Request request);
+  /// Starts the request, and unless this throws, calls `done` when it has ended, on this thread or another.
+  /// If it `may_wait` and nothing else is in flight, this thread waits for the others to make some request,
+  /// which is as quick as run(). It never waits for them to make this very one.
+  void start(Request request, Completion done, bool may_wait);
+  /// Fails the whole group on every rank, and blames this one.
+  void give_up(const std::string& reason);
 
   /// Returns once the bytes are on their way to the member with this global rank. It need not expect them
   /// yet: they wait in its memory. Letters from one sender with one tag arrive in order.

@@ -46,6 +46,11 @@ struct Request {
   double postscale = 1;
   double weight = 1;
 
+  /// Allreduce and broadcast: so many of the first tensors, which hold floats, are cut into a share for each
+  /// member (see share_start). An allreduce then writes only this member's share, and leaves the rest of the
+  /// output unspecified. A broadcast takes each share from its member. Both fail if a member has joined.
+  std::uint32_t divided = 0;
+
   /// Broadcast: the global rank that has the values.
   int root = 0;
   /// Alltoall: how many consecutive rows go to each member. Empty means equal parts.
@@ -60,6 +65,13 @@ struct Request {
   std::function<bool(std::vector<Tensor>& tensors, bool all_present, const std::vector<std::int64_t>& splits)>
       offload;
 };
+
+/// The element at which a member's share of a divided tensor starts. Member `members` gives the end. Cuts are
+/// at multiples of 1,024, so that a vectorised loop computes the same bits on a share as on the whole.
+constexpr std::size_t share_start(std::size_t count, std::size_t member, std::size_t members) {
+  constexpr std::size_t kGrain = 1024;
+  return member == members ? count : count / kGrain * member / members * kGrain;
+}
 
 /// An output whose first dimension only the collective knows. The other dimensions are the input's.
 struct Block {

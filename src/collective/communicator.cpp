@@ -7,6 +7,8 @@ namespace {
 
 // From here the shuttle's quicker bytes outweigh its two further steps.
 constexpr std::size_t kSmallestShuttled = std::size_t{16} << 10;
+// A link's ring holds less than this without being fetched back.
+constexpr std::size_t kSmallestSwapped = std::size_t{256} << 10;
 
 }  // namespace
 
@@ -66,6 +68,13 @@ void Communicator::reduce_scatter(const Reduction& reduction, const std::byte* i
   execute(plan_reduce_scatter(topology_, bounds),
           {input, partial.reserve(bounds.back() * reduction.unit(true)), output, bounds[me()]}, &reduction);
   reduction.finish(output, count);
+}
+
+void Communicator::reduce_scatter_in_place(const Reduction& reduction, std::byte* data,
+                                           const Bounds& bounds) {
+  if (size() == 1 || reduction.widens())
+    return reduce_scatter(reduction, data, data + bounds[me()] * reduction.unit(false), bounds);
+  execute(plan_reduce_scatter(topology_, bounds), {data, data, data}, &reduction);
 }
 
 void Communicator::allgather(const std::byte* input, std::byte* output, const Bounds& bounds) {
@@ -130,18 +139,33 @@ void Communicator::execute(const Plan& plan, const Buffers& buffers, const Reduc
       const Values values = source(send.from, send.offset);
       outgoing.emplace_back(values.data, send.count * unit(values.wide));
     }
-    Exchange exchange(fabric_, step.route, outgoing);
-    for (const Receive& receive : step.receives) {
-      if (!receive.with) {
-        exchange.read({target(receive.into, receive.offset), receive.count * unit(false)});
-        continue;
-      }
-      const auto combine = [&](const std::byte* data, std::size_t first, std::size_t length) {
+    const auto combiner = [&](const Receive& receive) {
+      return [&](const std::byte* data, std::size_t first, std::size_t length) {
         const std::size_t offset = receive.offset + first;
+        if (!receive.with) return copy_bytes(target(receive.into, offset), data, length * unit(false));
         reduction->combine(target(receive.into, offset), source(*receive.with, offset), {data, receive.wide},
                            length, receive.into == Area::kOutput);
       };
-      exchange.stream(receive.count, unit(receive.wide), false, combine);
+    };
+    if (outgoing.size() == 1 && step.receives.size() == 1) {
+      const Receive& receive = step.receives.front();
+      const std::size_t each = unit(receive.wide);
+      if (std::min(outgoing.front().size(), receive.count * each) >= kSmallestSwapped &&
+          is_pair_with_trays()) {
+        swap_on_trays(fabric_, me(), outgoing.front(), receive.count * each,
+                      [&](ConstBytes bytes, std::size_t at) {
+                        combiner(receive)(bytes.data(), at / each, bytes.size() / each);
+                      });
+        continue;
+      }
+    }
+    Exchange exchange(fabric_, step.route, outgoing);
+    for (const Receive& receive : step.receives) {
+      if (receive.with) {
+        exchange.stream(receive.count, unit(receive.wide), false, combiner(receive));
+      } else {
+        exchange.read({target(receive.into, receive.offset), receive.count * unit(false)});
+      }
     }
     exchange.finish();
   }

@@ -28,9 +28,11 @@ class Communicator {
   [[nodiscard]] bool allreduce(const Reduction& reduction, const std::byte* input, std::byte* output,
                                std::size_t count);
 
-  /// These need agree() first. All but the first count in bytes.
+  /// These need agree() first. All but the reductions count in bytes.
   void reduce_scatter(const Reduction& reduction, const std::byte* input, std::byte* output,
                       const Bounds& bounds);
+  /// The result takes the place of this member's block, and the other blocks are spoilt.
+  void reduce_scatter_in_place(const Reduction& reduction, std::byte* data, const Bounds& bounds);
   void allgather(const std::byte* input, std::byte* output, const Bounds& bounds);
   void broadcast(std::byte* data, std::size_t size, int root);
   void alltoall(const std::byte* input, const Bounds& sent, std::byte* output, const Bounds& received);

@@ -65,6 +65,47 @@ struct Echo {
   }
 };
 
+// The tray's lines are in the peer's cache. A loop with so much work for each would fetch too few at once.
+constexpr std::size_t kAhead = 2048;
+
+template <Half T>
+void echo_halves(std::byte* out, const std::byte* a, std::byte* both, std::size_t count, float factor) {
+  for (std::size_t i = 0; i < count; ++i) {
+    const T value = T::from((load<T>(a, i).wide() + load<T>(both, i).wide()) * factor);
+    store(out, i, value);
+    store(both, i, value);
+  }
+}
+
+// Two values share a 32-bit lane, so nothing is shuffled. The processors' own instruction for narrowing would
+// flush subnormals. A NaN that comes of two such values has no low bits, so rounding cannot spoil it.
+template <>
+struct Echo<BFloat16> {
+  [[gnu::always_inline]] static std::uint32_t sum(std::uint32_t a, std::uint32_t b, float factor) {
+    const auto bits =
+        std::bit_cast<std::uint32_t>((std::bit_cast<float>(a) + std::bit_cast<float>(b)) * factor);
+    return bits + 0x7fffU + ((bits >> 16) & 1U);
+  }
+
+  [[gnu::always_inline]] static void run(std::byte* out, const std::byte* a, std::byte* both,
+                                         std::size_t count, double factor) {
+    constexpr std::uint32_t kHigh = 0xffff0000U;
+    const auto by = static_cast<float>(factor);
+    for (; count >= 32; count -= 32, out += 64, a += 64, both += 64) {
+      __builtin_prefetch(both + kAhead);
+#pragma omp simd
+      for (std::size_t i = 0; i < 16; ++i) {
+        const auto x = load<std::uint32_t>(a, i);
+        const auto y = load<std::uint32_t>(both, i);
+        const std::uint32_t pair = (sum(x & kHigh, y & kHigh, by) & kHigh) | sum(x << 16, y << 16, by) >> 16;
+        store(out, i, pair);
+        store(both, i, pair);
+      }
+    }
+    echo_halves<BFloat16>(out, a, both, count, by);
+  }
+};
+
 struct Trade {
   [[gnu::always_inline]] static void run(std::byte* out, std::byte* place, const std::byte* next,
                                          std::size_t size) {
@@ -131,6 +172,37 @@ struct Versions<Loop, void (*)(Arguments...)> {
   }
   Narrow<Float16>::run(out, in, count);
 }
+
+[[gnu::target("avx2,f16c")]] void echo_f16c(std::byte* out, const std::byte* a, std::byte* both,
+                                            std::size_t count, double factor) {
+  const auto by = static_cast<float>(factor);
+  for (; count >= 8; count -= 8, out += 16, a += 16, both += 16) {
+    __builtin_prefetch(both + kAhead);
+    const __m256 sum = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i_u*>(a))) +
+                       _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<__m128i_u*>(both)));
+    const __m128i value = _mm256_cvtps_ph(sum * by, _MM_FROUND_TO_NEAREST_INT);
+    _mm_storeu_si128(reinterpret_cast<__m128i_u*>(out), value);
+    _mm_storeu_si128(reinterpret_cast<__m128i_u*>(both), value);
+  }
+  echo_halves<Float16>(out, a, both, count, by);
+}
+
+// The masked forms, since GCC 12 warns of the others' undefined operand.
+[[gnu::target("avx512f,f16c")]] void echo_avx512(std::byte* out, const std::byte* a, std::byte* both,
+                                                 std::size_t count, double factor) {
+  constexpr __mmask16 kAll = 0xffff;
+  const auto by = static_cast<float>(factor);
+  for (; count >= 16; count -= 16, out += 32, a += 32, both += 32) {
+    __builtin_prefetch(both + kAhead);
+    const __m512 sum =
+        _mm512_maskz_cvtph_ps(kAll, _mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(a))) +
+        _mm512_maskz_cvtph_ps(kAll, _mm256_loadu_si256(reinterpret_cast<__m256i_u*>(both)));
+    const __m256i value = _mm512_maskz_cvtps_ph(kAll, sum * by, _MM_FROUND_TO_NEAREST_INT);
+    _mm256_storeu_si256(reinterpret_cast<__m256i_u*>(out), value);
+    _mm256_storeu_si256(reinterpret_cast<__m256i_u*>(both), value);
+  }
+  echo_halves<Float16>(out, a, both, count, by);
+}
 #endif
 
 }  // namespace
@@ -178,6 +250,10 @@ CombineKernel combine_kernel(DType dtype, ReduceOp op, Isa isa) {
 
 EchoKernel echo_kernel(DType dtype, ReduceOp op, Isa isa) {
   if (op != ReduceOp::kSum) return nullptr;
+#if defined(__x86_64__)
+  if (dtype == DType::kFloat16 && isa != Isa::kBaseline) return isa == Isa::kAvx512 ? echo_avx512 : echo_f16c;
+#endif
+  if (dtype == DType::kBFloat16) return Versions<Echo<BFloat16>>::pick(isa);
   if (dtype == DType::kFloat32) return Versions<Echo<float>>::pick(isa);
   return dtype == DType::kFloat64 ? Versions<Echo<double>>::pick(isa) : nullptr;
 }

@@ -29,7 +29,7 @@ using ConvertKernel = void (*)(std::byte* out, const std::byte* in, std::size_t 
 
 /// For Sum, Min, Max and Product on every type but the half types. Null where the type has no such op.
 CombineKernel combine_kernel(DType dtype, ReduceOp op, Isa isa = supported_isas().back());
-/// For the Sum of float32 and float64, which is what gradients need. Otherwise null.
+/// For the Sum of real floats, which is what gradients need, unless float16 has no instructions. Else null.
 EchoKernel echo_kernel(DType dtype, ReduceOp op, Isa isa = supported_isas().back());
 TradeKernel trade_kernel(Isa isa = supported_isas().back());
 /// From a half type to float32, and back.

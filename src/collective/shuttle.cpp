@@ -76,4 +76,34 @@ void shuttle(Fabric& fabric, int me, const Payload& payload) {
   }
 }
 
+void swap_on_trays(Fabric& fabric, int me, ConstBytes outgoing, std::size_t incoming,
+                   const Unloader& unload) {
+  constexpr std::size_t kTile = 4096;  // Reloaded while it is still in the first-level cache.
+  const transport::Trays trays = fabric.link(1 - me).trays();
+  const std::size_t lap = trays.size;
+  const std::size_t piece = lap / kPiecesOnTray;
+  const auto length = [](std::size_t size, std::size_t at, std::size_t most) {
+    return at < size ? std::min(most, size - at) : 0;
+  };
+  const auto load = [&](std::byte* place, std::size_t at, std::size_t most) {
+    if (at < outgoing.size()) copy_bytes(place, outgoing.data() + at, length(outgoing.size(), at, most));
+  };
+  Turns turns(fabric, 1 - me);
+
+  for (std::size_t at = 0; at < lap; at += piece) {
+    load(trays.mine + at, at, piece);
+    turns.give();
+  }
+  for (std::size_t start = 0; start < std::max(outgoing.size(), incoming); start += piece) {
+    turns.await();
+    std::byte* const tray = start / lap % 2 == 0 ? trays.theirs : trays.mine;
+    for (std::size_t at = start; at < start + piece; at += kTile) {
+      if (at < incoming) unload({tray + at % lap, length(incoming, at, kTile)}, at);
+      load(tray + at % lap, at + lap, kTile);
+    }
+    turns.give();
+  }
+  for (std::size_t left = kPiecesOnTray; left != 0; --left) turns.await();  // The trays are free again.
+}
+
 }  // namespace roundel::collective

@@ -6,6 +6,8 @@
 // lines must instead be fetched back empty, which between chiplets costs more than the data does.
 #pragma once
 
+#include <functional>
+
 #include "collective/exchange.h"
 #include "collective/opening.h"
 
@@ -13,5 +15,11 @@ namespace roundel::collective {
 
 /// The link to the peer must have trays, and the members must have agreed.
 void shuttle(Fabric& fabric, int me, const Payload& payload);
+
+/// Takes the bytes that have come, and how many came before them.
+using Unloader = std::function<void(ConstBytes arrived, std::size_t offset)>;
+
+/// Sends `outgoing` while `incoming` bytes arrive. Each piece goes on the tray where one has just come off.
+void swap_on_trays(Fabric& fabric, int me, ConstBytes outgoing, std::size_t incoming, const Unloader& unload);
 
 }  // namespace roundel::collective

@@ -58,6 +58,15 @@ void trim_heap() {
 #endif
 }
 
+// NOLINTBEGIN(concurrency-mt-unsafe): glibc takes its lock.
+void keep_freed_memory() {
+#ifdef __GLIBC__
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);  // The most that glibc allows.
+  mallopt(M_TRIM_THRESHOLD, 256 << 20);
+#endif
+}
+// NOLINTEND(concurrency-mt-unsafe)
+
 SpillFile::SpillFile(int descriptor, std::string name) : descriptor_(descriptor), name_(std::move(name)) {}
 
 SpillFile::~SpillFile() { close(descriptor_); }

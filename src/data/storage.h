@@ -32,6 +32,9 @@ class Pages {
 /// Gives the kernel what malloc has kept of freed memory.
 void trim_heap();
 
+/// Has malloc keep up to 256 MiB of freed memory, in blocks of up to 32 MiB. It cannot be undone.
+void keep_freed_memory();
+
 /// Names the file.
 struct SpillError : std::system_error {
   using std::system_error::system_error;

@@ -1,12 +1,20 @@
 #include "net/connection.h"
 
 #include <array>
-#include <cstdint>
+#include <atomic>
 
 #include "base/text.h"
+#include "net/message.h"
 #include "roundel/error.h"
 
 namespace roundel::net {
+namespace {
+
+std::atomic<std::uint64_t> sent_count = 0;
+
+}  // namespace
+
+std::uint64_t messages_sent() { return sent_count; }
 
 pollfd Connection::interest() const {
   return {stream_.socket().get(), static_cast<short>(unsent_.empty() ? POLLIN : POLLIN | POLLOUT), 0};
@@ -14,6 +22,7 @@ pollfd Connection::interest() const {
 
 void Connection::send(std::string_view message) {
   if (!open()) return;
+  if (!message.starts_with(static_cast<char>(Topic::kHeartbeat))) ++sent_count;
   const auto size = static_cast<std::uint32_t>(message.size());
   unsent_.append(reinterpret_cast<const char*>(&size), sizeof size).append(message);
   flush();

@@ -3,6 +3,7 @@
 
 #include <poll.h>
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -13,6 +14,9 @@
 namespace roundel::net {
 
 inline constexpr std::size_t kMaxMessageSize = std::size_t{64} << 20;
+
+/// How many messages this process has sent, but for heartbeats, whose number follows the clock.
+std::uint64_t messages_sent();
 
 class Connection {
  public:

@@ -11,7 +11,7 @@ namespace roundel::net {
 static_assert(std::endian::native == std::endian::little, "the wire format is little-endian");
 
 /// Raise this with any change to what ranks send each other.
-inline constexpr std::uint64_t kProtocolVersion = 3;
+inline constexpr std::uint64_t kProtocolVersion = 4;
 inline constexpr std::array<char, 8> kMagic = {'R', 'O', 'U', 'N', 'D', 'E', 'L', '\n'};
 
 /// Its layout is the same in every protocol version. The pre-shared key depends on all of it.

@@ -7,6 +7,13 @@
 #include "base/thread.h"
 
 namespace roundel::net {
+namespace {
+
+// So many departures are passed on at once, since an early one often leaves the others waiting. The rest go
+// together with each heartbeat, or the end of a job would take a message for every pair of ranks.
+constexpr int kPromptDepartures = 8;
+
+}  // namespace
 
 Hub::Hub(const Options& options)
     : timeout_(options.timeout),
@@ -40,6 +47,7 @@ void Hub::broadcast(std::string_view message) {
 void Hub::fail(const Failure& failure) {
   if (!verdict_.empty()) return;
   verdict_ = encode(Topic::kFailure, failure);
+  tell_departures();
   broadcast(verdict_);
 }
 
@@ -62,6 +70,7 @@ void Hub::serve() {
       keep_time();
     }
   }
+  tell_departures();
   const Deadline deadline = after(Seconds{1});
   for (Member& member : members_) member.connection.close(deadline);
 }
@@ -101,7 +110,7 @@ void Hub::listen_to(int rank) {
       }
       if (topic == Topic::kDeparture) {
         member.state = State::kGone;
-        broadcast(*message);
+        note_departure(reader.read<Departure>());
       }
       if (verdict_.empty()) handler_(rank, topic, reader);
     }
@@ -113,7 +122,18 @@ void Hub::listen_to(int rank) {
     fail(died(rank));
 }
 
+void Hub::note_departure(Departure departure) {
+  const bool is_last_chance = departure.rank == 0;
+  untold_.push_back(std::move(departure));
+  if (++departures_ <= kPromptDepartures || is_last_chance) tell_departures();
+}
+
+void Hub::tell_departures() {
+  if (!untold_.empty()) broadcast(encode(Topic::kDeparture, std::exchange(untold_, {})));
+}
+
 void Hub::keep_time() {
+  tell_departures();
   broadcast(encode(Topic::kHeartbeat));
   std::vector<int> awaited;
   for (int rank = 0; std::cmp_less(rank, members_.size()); ++rank) {

@@ -48,6 +48,8 @@ class Hub {
   void seat_arrivals();
   void listen_to(int rank);
   void keep_time();
+  void note_departure(Departure departure);
+  void tell_departures();
 
   Seconds timeout_;
   Seconds start_timeout_;
@@ -55,6 +57,8 @@ class Hub {
   Handler handler_;
   std::vector<Member> members_;
   std::string verdict_;  // The encoded failure, once there is one.
+  std::vector<Departure> untold_;
+  int departures_ = 0;
   Bell bell_;
   std::atomic<bool> stopping_ = false;
   std::atomic<bool> expected_ = false;

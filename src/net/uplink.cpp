@@ -78,7 +78,7 @@ bool Uplink::read_messages() {
         handlers_.trouble();
         break;
       case Topic::kDeparture:
-        health_.record(reader.read<Departure>());
+        for (const Departure& each : reader.read<std::vector<Departure>>()) health_.record(each);
         handlers_.trouble();
         break;
       default:

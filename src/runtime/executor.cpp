@@ -39,6 +39,12 @@ Bounds bounds_of(std::span<const std::int64_t> rows, std::size_t unit) {
   return bounds;
 }
 
+Bounds shares_of(const Tensor& tensor, std::size_t members, std::size_t unit) {
+  Bounds bounds(members + 1);
+  for (std::size_t i = 0; i <= members; ++i) bounds[i] = share_start(count_of(tensor), i, members) * unit;
+  return bounds;
+}
+
 std::byte* add_block(Result& result, const Tensor& like, std::size_t rows) {
   result.blocks.push_back(
       {std::make_unique_for_overwrite<std::byte[]>(rows * row_bytes(like)), static_cast<std::int64_t>(rows)});
@@ -105,7 +111,11 @@ bool Executor::count_rows(const Request& request, Result& result) {
 bool Executor::allreduce(const Request& request) {
   const double factor = input_factor(request);
   small_.clear();
-  for (const Tensor& tensor : request.tensors) {
+  for (const Tensor& tensor : std::span(request.tensors).first(request.divided)) {
+    if (!communicator_.agree()) return false;
+    reduce_share(request, tensor);
+  }
+  for (const Tensor& tensor : std::span(request.tensors).subspan(request.divided)) {
     if (collective::averages_whole_numbers(tensor.dtype, request.op)) {
       if (!allreduce_whole(request, tensor)) return false;
       continue;
@@ -142,6 +152,13 @@ bool Executor::allreduce(const Request& request) {
     first = end;
   }
   return communicator_.agree();
+}
+
+void Executor::reduce_share(const Request& request, const Tensor& tensor) {
+  std::byte* const output = output_of(tensor);
+  collective::scale(tensor.dtype, output, input_of(tensor), count_of(tensor), input_factor(request));
+  communicator_.reduce_scatter_in_place({tensor.dtype, request.op, communicator_.size(), request.postscale},
+                                        output, shares_of(tensor, ranks_.size(), 1));
 }
 
 bool Executor::allreduce_whole(const Request& request, const Tensor& tensor) {
@@ -191,7 +208,11 @@ void Executor::allgather(const Request& request, Result& result) {
 
 void Executor::broadcast(const Request& request) {
   const int root = collective::position_of(ranks_, request.root);
-  for (const Tensor& tensor : request.tensors) {
+  for (const Tensor& tensor : std::span(request.tensors).first(request.divided)) {
+    const Bounds bounds = shares_of(tensor, ranks_.size(), size_of(tensor.dtype));
+    communicator_.allgather(input_of(tensor) + bounds[communicator_.me()], output_of(tensor), bounds);
+  }
+  for (const Tensor& tensor : std::span(request.tensors).subspan(request.divided)) {
     if (root == communicator_.me()) copy_bytes(tensor.output, tensor.input, bytes_in(tensor));
     communicator_.broadcast(output_of(tensor), bytes_in(tensor), root);
   }

@@ -21,6 +21,7 @@ class Executor {
  private:
   bool count_rows(const Request& request, Result& result);
   bool allreduce(const Request& request);
+  void reduce_share(const Request& request, const Tensor& tensor);
   bool allreduce_whole(const Request& request, const Tensor& tensor);
   bool allreduce_packed(const Request& request, std::span<const Tensor* const> tensors);
   void adasum(const Request& request);

@@ -38,6 +38,12 @@ Handle ProcessSet::submit(Request request) {
   return handle;
 }
 
+void ProcessSet::start(Request request, Completion done, bool may_wait) {
+  scheduler_->start(std::move(request), std::move(done), may_wait);
+}
+
+void ProcessSet::give_up(const std::string& reason) { scheduler_->give_up(reason); }
+
 void ProcessSet::send(int rank, std::int64_t tag, std::span<const std::byte> bytes) {
   runtime::require_member("destination rank", rank, ranks());
   mailbox_->send(rank, scheduler_->channel(), tag, bytes);

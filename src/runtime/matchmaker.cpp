@@ -88,6 +88,10 @@ Order Matchmaker::order_for(const Entry& entry) const {
   std::string error = describe_disagreement(entry.offers);
   const std::string label = label_of(signature.kind, signature.key.name);
   const char* const reason = " joined or returned from the job's function";
+  if (error.empty() && !absent.empty() && signature.divided != 0) {
+    error = concat(label, " is sharded and needs every rank, but ", name_ranks(absent),
+                   absent.size() == 1 ? " has" : " have", reason);
+  }
   if (error.empty() && signature.kind == Kind::kBroadcast && !has_offer(entry.offers, signature.root)) {
     error = concat(label, " cannot run: its root, rank ", signature.root, ", has", reason);
   }

@@ -126,7 +126,7 @@ std::string Node::heartbeat() const {
   Status status;
   for (const auto& set : sets()) set->report(status);
   mailbox_->report(status);
-  status.other_threads = caller_count() > status.waits.size();
+  status.other_threads |= caller_count() > status.waits.size();
   return net::encode(Topic::kHeartbeat, status);
 }
 

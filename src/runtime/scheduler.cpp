@@ -33,14 +33,14 @@ Scheduler::Scheduler(std::shared_ptr<Context> context, std::vector<int> ranks, s
       executor_(std::make_unique<Executor>(*mesh_, topology_of(context_->directory->roster(), ranks_, index_),
                                            ranks_)) {}
 
-Result Scheduler::run(Request request) {
+Result Scheduler::run(Request&& request) {
   const CallScope scope(context_->forks);
   Lock lock(mutex_);
   const std::shared_ptr<Operation> operation = enqueue(std::move(request));
   return await(lock, *operation);
 }
 
-std::shared_ptr<Operation> Scheduler::submit(Request request) {
+std::shared_ptr<Operation> Scheduler::submit(Request&& request) {
   const CallScope scope(context_->forks);
   const Lock lock(mutex_);
   std::shared_ptr<Operation> operation = enqueue(std::move(request));
@@ -54,7 +54,34 @@ Result Scheduler::wait(Operation& operation) {
   return await(lock, operation);
 }
 
-std::shared_ptr<Operation> Scheduler::enqueue(Request request) {
+void Scheduler::start(Request&& request, ProcessSet::Completion done, bool may_wait) {
+  std::shared_ptr<Operation> operation;
+  {
+    const CallScope scope(context_->forks);
+    Lock lock(mutex_);
+    operation = enqueue(std::move(request));
+    if (may_wait && !negotiating_ && queue_.size() == 1 && can_drive()) {
+      awaited_.push_back(operation.get());
+      drive(lock, Role::kGuest);
+      std::erase(awaited_, operation.get());
+    }
+    const bool has_ended = operation->done;
+    if (has_ended) names_.erase({operation->request.kind, operation->request.name});
+    dispatch();
+    if (!has_ended) {
+      operation->completion = std::move(done);
+      return;
+    }
+  }
+  done(std::move(operation->result), operation->error);  // Outside the call, since it may make the next.
+}
+
+void Scheduler::give_up(const std::string& reason) {
+  escalate(std::runtime_error(reason));
+  notice_trouble();
+}
+
+std::shared_ptr<Operation> Scheduler::enqueue(Request&& request) {
   validate(request, ranks_);
   if (broken_) throw Error(*broken_);
   auto operation = std::make_shared<Operation>();
@@ -97,7 +124,7 @@ Result Scheduler::await(Lock& lock, Operation& operation) {
   operation.holds_up_program = !is_background_thread();
   awaited_.push_back(&operation);
   try {
-    while (!operation.done) can_drive() ? drive(lock, false) : doze(lock, operation);
+    while (!operation.done) can_drive() ? drive(lock, Role::kCaller) : doze(lock, operation);
   } catch (...) {
     leave();
     throw;
@@ -127,7 +154,11 @@ void Scheduler::doze(Lock& lock, const Operation& operation) {
 // Finds a driver for whatever can be done now.
 void Scheduler::dispatch() {
   if (!awaited_.empty()) return changed_.notify_all();
-  if (!can_drive() || closed_) return;
+  if (can_drive()) wake_thread();
+}
+
+void Scheduler::wake_thread() {
+  if (closed_) return;
   if (!thread_.joinable()) thread_ = start_thread("roundel-progress", [this] { serve(); });
   has_work_.notify_one();
 }
@@ -135,10 +166,17 @@ void Scheduler::dispatch() {
 void Scheduler::serve() {
   Lock lock(mutex_);
   for (;;) {
-    has_work_.wait(lock, [&] { return closed_ || (awaited_.empty() && can_drive()); });
+    has_work_.wait(lock, [&] { return closed_ || !completed_.empty() || (awaited_.empty() && can_drive()); });
     if (closed_) return;
-    drive(lock, true);
+    completed_.empty() ? drive(lock, Role::kBackground) : complete(lock);
   }
+}
+
+void Scheduler::complete(Lock& lock) {
+  const Queue ended = std::exchange(completed_, {});
+  lock.unlock();
+  for (const auto& operation : ended) operation->completion(std::move(operation->result), operation->error);
+  lock.lock();
 }
 
 void Scheduler::deliver(Order order) {
@@ -156,7 +194,13 @@ void Scheduler::report(Status& status) const {
   const Lock lock(mutex_);
   status.sets.push_back(
       {channel_, rounds_, running_ != nullptr ? label_of(running_->kind, running_->name) : ""});
-  for (const Operation* operation : awaited_) {
+  std::vector<const Operation*> waits = awaited_;
+  for (const auto& operation : queue_) {
+    if (!operation->completion) continue;
+    waits.push_back(operation.get());
+    status.other_threads = true;  // Its graph may still be on its way to another request.
+  }
+  for (const Operation* operation : waits) {
     if (!operation->holds_up_program) continue;
     const Request& request = operation->request;
     std::string label = request.finished ? "the end of the job" : label_of(request.kind, request.name);
@@ -172,6 +216,7 @@ std::uint64_t Scheduler::close() {
   if (driver_ == std::this_thread::get_id()) return rounds_;  // The round ends at its next check.
   changed_.wait(lock, [&] { return driver_ == std::thread::id(); });
   break_down(closed_error());
+  complete(lock);
   std::thread thread = std::move(thread_);
   lock.unlock();
   if (thread.joinable()) thread.join();
@@ -184,10 +229,10 @@ bool Scheduler::can_drive() const {
 }
 
 // Takes one step. Only what is not a roundel::Error, such as an interrupt, is thrown, and only at a caller.
-void Scheduler::drive(Lock& lock, bool background) {
+void Scheduler::drive(Lock& lock, Role role) {
   driver_ = std::this_thread::get_id();
-  background_ = background;
-  mesh_->set_background(background);
+  role_ = role;
+  mesh_->set_background(role == Role::kBackground);
   std::exception_ptr foreign;
   try {
     if (!orders_.empty()) {
@@ -200,7 +245,8 @@ void Scheduler::drive(Lock& lock, bool background) {
       run_oldest(lock);
     }
   } catch (const std::exception& error) {
-    if (dynamic_cast<const Error*>(&error) == nullptr && !background) foreign = std::current_exception();
+    if (dynamic_cast<const Error*>(&error) == nullptr && role == Role::kCaller)
+      foreign = std::current_exception();
     break_down(escalate(error));
   }
   driver_ = {};
@@ -310,6 +356,11 @@ void Scheduler::finish(const Queue::iterator& position, std::exception_ptr error
   if (position == queue_.end()) return;  // A member that has joined has no such request.
   (*position)->error = std::move(error);
   (*position)->done = true;
+  if (const Operation& operation = **position; operation.completion) {
+    names_.erase({operation.request.kind, operation.request.name});
+    completed_.push_back(*position);
+    wake_thread();
+  }
   queue_.erase(position);
 }
 
@@ -325,7 +376,7 @@ std::optional<Error> Scheduler::obstacle() const {
 
 // Runs on the driver's thread whenever a round has to sleep.
 void Scheduler::check() {
-  if (!background_) context_->check_interrupt();
+  if (role_ == Role::kCaller) context_->check_interrupt();
   if (const std::optional<Error> error = obstacle()) throw Error(*error);
   if (!context_->health.has_left(0)) return;
   // A set without rank 0 may finish its work, but nobody watches its members any more.

@@ -16,6 +16,7 @@
 #include <mutex>
 #include <thread>
 
+#include "roundel/group.h"
 #include "runtime/context.h"
 #include "runtime/executor.h"
 #include "runtime/protocol.h"
@@ -31,7 +32,8 @@ struct Operation {
   std::exception_ptr error;
   std::atomic<bool> done = false;
   bool collected = false;
-  bool holds_up_program = true;  // False if a background thread waits for it.
+  bool holds_up_program = true;       // False if a background thread waits for it.
+  ProcessSet::Completion completion;  // In place of a waiter. The progress thread calls it.
 };
 
 class Scheduler {
@@ -45,9 +47,11 @@ class Scheduler {
 
   bool broken() const;
 
-  Result run(Request request);
-  std::shared_ptr<Operation> submit(Request request);
+  Result run(Request&& request);
+  std::shared_ptr<Operation> submit(Request&& request);
   Result wait(Operation& operation);
+  void start(Request&& request, ProcessSet::Completion done, bool may_wait);
+  void give_up(const std::string& reason);
 
   /// These three are for the uplink's thread.
   void deliver(Order order);
@@ -60,17 +64,21 @@ class Scheduler {
 
  private:
   using Lock = std::unique_lock<std::mutex>;
+  /// A guest is a framework's thread, which neither heeds interrupts nor takes exceptions.
+  enum class Role : std::uint8_t { kCaller, kGuest, kBackground };
   using Queue = std::deque<std::shared_ptr<Operation>>;
 
-  std::shared_ptr<Operation> enqueue(Request request);
+  std::shared_ptr<Operation> enqueue(Request&& request);
   void claim_name(const Request& request, const std::shared_ptr<Operation>& operation);
   Result await(Lock& lock, Operation& operation);
   void doze(Lock& lock, const Operation& operation);
   void dispatch();
+  void wake_thread();
   void serve();
+  void complete(Lock& lock);
 
   bool can_drive() const;
-  void drive(Lock& lock, bool background);
+  void drive(Lock& lock, Role role);
   void run_oldest(Lock& lock);
   void follow(Lock& lock, const Order& order);
   void run_ordered(Lock& lock, const Order& order);
@@ -93,7 +101,7 @@ class Scheduler {
   // These belong to the driver.
   std::unique_ptr<transport::Mesh> mesh_;
   std::unique_ptr<Executor> executor_;
-  bool background_ = false;
+  Role role_ = Role::kCaller;
   std::optional<net::Deadline> unwatched_deadline_;
 
   mutable std::mutex mutex_;
@@ -103,6 +111,7 @@ class Scheduler {
   std::thread::id driver_;
   const Request* running_ = nullptr;
   Queue queue_;
+  Queue completed_;  // Those whose completion is still to be called.
   std::deque<Order> orders_;
   std::vector<const Operation*> awaited_;
   std::map<std::pair<Kind, std::string>, std::weak_ptr<Operation>> names_;

@@ -61,7 +61,7 @@ Signature Signature::of(const Request& request, std::uint64_t number) {
   Signature signature{
       Key::of(request, number), request.kind,      {},           request.op,
       request.prescale,         request.postscale, request.root, static_cast<bool>(request.offload),
-      request.finished};
+      request.finished,         request.divided};
   for (const Tensor& tensor : request.tensors) {
     Layout& layout = signature.tensors.emplace_back(Layout{tensor.dtype, tensor.shape});
     if (rows_may_differ(request.kind)) layout.shape.front() = 0;
@@ -72,7 +72,7 @@ Signature Signature::of(const Request& request, std::uint64_t number) {
 std::uint64_t digest_of(const Request& request, std::uint64_t number) {
   Digest digest;
   digest.add(request.name);
-  digest.add(number);
+  digest.add(number ^ std::uint64_t{request.divided} << 40);
   digest.add(static_cast<std::uint64_t>(request.kind) | static_cast<std::uint64_t>(request.op) << 8 |
              static_cast<std::uint64_t>(static_cast<bool>(request.offload)) << 16 |
              static_cast<std::uint64_t>(request.root) << 32);
@@ -111,6 +111,7 @@ std::string describe_disagreement(const std::vector<Offer>& offers) {
       {"number of tensors", [](const Signature& s) { return concat(s.tensors.size()); }},
       {"op", [](const Signature& s) { return std::string(name_of(s.op)); }},
       {"root rank", [](const Signature& s) { return concat(s.root); }},
+      {"number of sharded tensors", [](const Signature& s) { return concat(s.divided); }},
       {"prescale factor", [](const Signature& s) { return exact(s.prescale); }},
       {"postscale factor", [](const Signature& s) { return exact(s.postscale); }},
       {"device", [](const Signature& s) { return std::string(s.offloaded ? "GPU" : "CPU"); }},

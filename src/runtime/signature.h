@@ -44,10 +44,13 @@ struct Signature {
   int root = 0;
   bool offloaded = false;
   bool finished = false;
+  std::uint32_t divided = 0;
 
   static Signature of(const Request& request, std::uint64_t number);
   bool is_valid() const { return kind <= Kind::kJoin && op <= ReduceOp::kProduct; }
-  void fields(auto& io) { io(key, kind, tensors, op, prescale, postscale, root, offloaded, finished); }
+  void fields(auto& io) {
+    io(key, kind, tensors, op, prescale, postscale, root, offloaded, finished, divided);
+  }
 };
 
 /// A hash of the request's signature, made without building it.

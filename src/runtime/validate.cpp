@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <span>
 
 #include "base/ranks.h"
 #include "base/refuse.h"
@@ -22,6 +23,16 @@ void validate_reduction(const Request& request, std::size_t members) {
     if ((adasum && (complex || tensor.dtype < DType::kFloat16)) || (ordered && complex)) {
       refuse(name_of(request.op), " is not defined for ", roundel::name_of(tensor.dtype));
     }
+  }
+}
+
+void validate_division(const Request& request) {
+  const bool sums = request.kind == Kind::kAllreduce && request.op != ReduceOp::kAdasum;
+  if (!sums && request.kind != Kind::kBroadcast) refuse("only an allreduce or a broadcast can be divided");
+  if (request.divided > request.tensors.size()) refuse("more tensors are divided than there are");
+  for (const Tensor& tensor : std::span(request.tensors).first(request.divided)) {
+    if (tensor.dtype < DType::kFloat16)
+      refuse("a tensor of ", roundel::name_of(tensor.dtype), " cannot be divided");
   }
 }
 
@@ -69,6 +80,7 @@ void validate(Request& request, const std::vector<int>& ranks) {
   }
   if (kind == Kind::kAllreduce || kind == Kind::kReducescatter) validate_reduction(request, ranks.size());
   if (kind == Kind::kBroadcast) require_member("root rank", request.root, ranks);
+  if (request.divided != 0) validate_division(request);
   if (kind == Kind::kAlltoall) validate_splits(request, std::ssize(ranks));
 }
 

@@ -9,10 +9,15 @@ namespace {
 
 using std::chrono::microseconds;
 
-// A wait spins, then yields its core, then sleeps. Waking a sleeper takes tens of microseconds, which
-// matters little once a wait is a millisecond old.
+// A wait spins, then yields its core, then sleeps. A sleeper tends to be woken on its peer's core, where the
+// two then share a step's work. So once a few waits in a row have ended between these two times, as those
+// of training do, the next ones yield for the longer.
 constexpr microseconds kSpinTime{50};
-constexpr microseconds kYieldTime{1000};
+constexpr microseconds kShortestYieldTime{1000};
+constexpr microseconds kLongestYieldTime{20'000};
+constexpr unsigned kStreakForPatience = 4;
+// Reading the clock takes as long as a small message does, so a spin does it only once in so many turns.
+constexpr unsigned kBlindSpins = 32;
 // With no core to itself, a rank that spins only keeps its peer from running.
 constexpr microseconds kSharedYieldTime{100};
 
@@ -65,19 +70,28 @@ void Mesh::connect(Route route) {
 }
 
 void Mesh::idle(Route route, std::size_t bytes, IdleSince& since) {
+  if (since && blind_spins_ != 0) {
+    --blind_spins_;
+    return relax();
+  }
   const auto now = net::Clock::now();
-  if (!since) since = now;
-  const auto waited = now - *since;
+  if (!since) {
+    if (last_wait_ > kShortestYieldTime) streak_ = last_wait_ < kLongestYieldTime ? streak_ + 1 : 0;
+    since = now;
+  }
+  const auto waited = last_wait_ = now - *since;
+  const microseconds yield_time = streak_ >= kStreakForPatience ? kLongestYieldTime : kShortestYieldTime;
   const bool shares_core = crowded_ || background_;
   // On a busy host two ranks can end up on one core, though each could have its own.
   const bool holds_peer_up = route.from != kNobody && link(route.from).is_on_my_core();
   if (!shares_core && !holds_peer_up && waited < kSpinTime) {
-    relax();
-  } else if (waited < (shares_core ? kSharedYieldTime : kYieldTime) && now >= yield_again_) {
+    blind_spins_ = kBlindSpins;
+  } else if (waited < (shares_core ? kSharedYieldTime : yield_time) && now >= yield_again_) {
     ::sched_yield();
     if (const auto after = net::Clock::now(); after - now > kCostlyYield) yield_again_ = after + kYieldPause;
   } else {
     sleep(route, bytes);
+    last_wait_ = net::Clock::now() - *since;
   }
 }
 

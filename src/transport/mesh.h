@@ -39,6 +39,9 @@ class Mesh final : public Fabric {
   bool is_private_ = false;
   bool crowded_;
   bool background_ = false;
+  unsigned blind_spins_ = 0;
+  net::Clock::duration last_wait_{};
+  unsigned streak_ = 0;
   net::Deadline yield_again_;
 };
 

@@ -80,6 +80,7 @@ std::size_t ShmLink::send(ConstBytes head, ConstBytes tail) {
 ConstBytes ShmLink::peek(std::size_t at_least) {
   if (peer_written_ - read_ < at_least) {
     peer_written_ = peer_.written.load(std::memory_order_acquire);
+    __builtin_prefetch(incoming_.data() + (read_ & (capacity_ - 1)));  // Or its miss would follow that one.
     if (peer_written_ - read_ < at_least) return {};
   }
   const std::size_t size = std::min<std::size_t>({peer_written_ - read_, kPiece, capacity_});

@@ -82,6 +82,35 @@ TEST(Kernels, EchoAndTradeWriteBothPlacesAndNothingBeyond) {
   }
 }
 
+// Every bit pattern meets several others: subnormals, ties, overflow, infinities and NaNs among them.
+template <Half T>
+void expect_echo_of_halves(DType dtype, Isa isa) {
+  const EchoKernel echo = echo_kernel(dtype, ReduceOp::kSum, isa);
+  for (const unsigned stride : {1U, 3U, 40503U, 65535U}) {
+    std::vector<std::uint16_t> own((1 << 16) + 15);
+    std::iota(own.begin(), own.end(), 0);
+    std::vector<std::uint16_t> both = own;
+    for (std::uint16_t& bits : both) bits = static_cast<std::uint16_t>(bits * stride + 1);
+    const std::vector<std::uint16_t> theirs = both;
+    std::vector<std::uint16_t> out(own.size());
+    const float factor = stride == 3 ? 1 : 0.5;
+    echo(raw(out), raw(own), raw(both), own.size(), factor);
+    ASSERT_EQ(out, both);
+    for (std::size_t i = 0; i < own.size(); ++i) {
+      const float sum = (T{own[i]}.wide() + T{theirs[i]}.wide()) * factor;
+      ASSERT_TRUE(std::isnan(sum) ? std::isnan(T{out[i]}.wide()) : out[i] == T::from(sum).bits)
+          << name_of(isa) << ' ' << own[i] << ' ' << theirs[i];
+    }
+  }
+}
+
+TEST(Kernels, HalvesAreSummedInFloat32AndRoundedOnce) {
+  for (const Isa isa : supported_isas()) {
+    expect_echo_of_halves<BFloat16>(DType::kBFloat16, isa);
+    if (isa != Isa::kBaseline) expect_echo_of_halves<Float16>(DType::kFloat16, isa);
+  }
+}
+
 TEST(Kernels, EveryHalfValueSurvivesWideningAndNarrowing) {
   std::vector<std::uint16_t> all(1 << 16);
   std::iota(all.begin(), all.end(), 0);

@@ -2,11 +2,16 @@
 
 #include <gmock/gmock.h>
 
+#include <algorithm>
+#include <future>
+#include <latch>
 #include <numeric>
 #include <random>
 
 #include "base/text.h"
+#include "net/connection.h"
 #include "net/dial.h"
+#include "net/health.h"
 #include "net/rendezvous.h"
 #include "net/switchboard.h"
 #include "ranks.h"
@@ -22,6 +27,32 @@ using testing::ThrowsMessage;
 
 // The parameter says whether the ranks use TCP.
 class GroupTest : public testing::TestWithParam<bool> {};
+
+TEST_P(GroupTest, StartedRequestsCompleteOnceInWhateverOrderTheyCome) {
+  on_ranks(3, GetParam(), [](Group& group) {
+    std::minstd_rand random(group.rank() + 1);
+    std::vector<int> names{0, 1, 2, 3};
+    for (int round = 0; round < 60; ++round) {
+      round % 3 == 0 ? std::ranges::sort(names) : std::ranges::shuffle(names, random);
+      std::vector<std::vector<float>> values(names.size());
+      std::vector<std::promise<bool>> failed(names.size());
+      std::vector<std::future<bool>> ends(names.size());
+      for (const int name : names) {
+        ends[name] = failed[name].get_future();
+        values[name].assign(name == 3 ? 1 + group.rank() : 1 + name * 5000, static_cast<float>(round));
+        const auto done = [promise = std::make_shared<std::promise<bool>>(std::move(failed[name]))](
+                              const Result&, const std::exception_ptr& error) {
+          promise->set_value(error != nullptr);
+        };
+        group.world().start(sum_of(values[name], concat(name)), done, /*may_wait=*/round % 2 == 0);
+      }
+      for (const int name : names) {
+        ASSERT_EQ(ends[name].get(), name == 3);  // Whose shapes disagree.
+        ASSERT_TRUE(name == 3 || std::ranges::count(values[name], 3 * round) == 1 + name * 5000);
+      }
+    }
+  });
+}
 
 TEST_P(GroupTest, RequestsInRandomOrdersMatchByName) {
   on_ranks(3, GetParam(), [](Group& group) {
@@ -223,6 +254,51 @@ TEST(Group, RefusesMisuse) {
   ProcessSet world = group.world();
   group.shutdown();
   EXPECT_THROW(world.run({Kind::kBarrier}), Error);
+}
+
+// The later departures travel together, and still reach a rank that waits for one of them.
+TEST(Group, ManyRanksLeaveInFewMessages) {
+  constexpr int kRanks = 40;
+  std::latch ready(kRanks);
+  std::latch gone(kRanks - 1);
+  std::uint64_t before = 0;
+  on_ranks(kRanks, false, [&](Group& group) {
+    group.world().run({});
+    if (group.rank() == 0) before = net::messages_sent();
+    ready.arrive_and_wait();
+    if (group.rank() != 0) {
+      group.shutdown();
+      return gone.count_down();
+    }
+    gone.wait();
+    for (int rank = 1; rank < kRanks; ++rank) {
+      try {
+        group.world().receive(rank, 0).wait();
+        ADD_FAILURE() << "a letter came";
+      } catch (const Error& error) {
+        EXPECT_EQ(error.what(), net::left(rank).message);
+      }
+    }
+  });
+  EXPECT_LT(net::messages_sent() - before, kRanks * kRanks / 3);
+}
+
+TEST(Group, SharesAreReducedAndGatheredInPlace) {
+  for (const int size : {1, 2, 3, 5}) {
+    on_ranks(size, false, [&](Group& group) {
+      std::vector<float> values(200'003, static_cast<float>(group.rank() + 1));
+      std::vector<float> small(3, 1);
+      Request request{.kind = Kind::kAllreduce,
+                      .tensors = {in_place(DType::kFloat32, values), in_place(DType::kFloat32, small)},
+                      .divided = 1};
+      group.world().run(request);
+      request.kind = Kind::kBroadcast;
+      group.world().run(request);
+      const int sum = size * (size + 1) / 2;
+      EXPECT_EQ(std::ranges::count(values, static_cast<float>(sum)), std::ssize(values));
+      EXPECT_EQ(small, std::vector<float>(3, static_cast<float>(size)));
+    });
+  }
 }
 
 }  // namespace
