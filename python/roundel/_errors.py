@@ -1,5 +1,7 @@
 """The exceptions that Roundel defines."""
 
+import re
+
 
 class HorovodInternalError(RuntimeError):
     """A collective could not be completed: a peer is gone, or the ranks disagree.
@@ -33,12 +35,27 @@ class WorkerError(RuntimeError):
         self.rank = rank
 
 
+def from_graph(error: BaseException) -> Exception | None:
+    """Return the collective's error that TensorFlow or JAX has wrapped in one of its own, if it is that."""
+    # JAX raises its runtime errors as plain ValueErrors too.
+    is_theirs = type(error).__module__.startswith(("tensorflow.", "jax")) or type(error) is ValueError
+    if not (
+        found := is_theirs and re.search(r"roundel(\[(\d*)\])?:: (.*?)( \[Op:.*)?$", str(error), re.MULTILINE)
+    ):
+        return None
+    return (
+        HorovodInternalError(found[3], int(found[2]) if found[2] else None)
+        if found[1]
+        else ValueError(found[3])
+    )
+
+
 def lost_peer(error: BaseException | None) -> int | None:
     """Return the rank whose loss led to `error`, however the user's code has wrapped it."""
     seen = set()
     while error is not None and id(error) not in seen:
-        if isinstance(error, HorovodInternalError) and error.rank is not None:
-            return error.rank
+        if isinstance(own := from_graph(error) or error, HorovodInternalError) and own.rank is not None:
+            return own.rank
         seen.add(id(error))
         error = error.__cause__ or error.__context__
     return None

@@ -14,7 +14,8 @@ def lazy_exports(
     def get(name: str) -> Any:
         if name not in sources:
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        value = getattr(importlib.import_module(sources[name]), name)
+        source = importlib.import_module(sources[name])
+        value = source if sources[name] == f"{module}.{name}" else getattr(source, name)
         setattr(sys.modules[module], name, value)
         return value
 

@@ -1,5 +1,6 @@
 """Horovod's collectives on NumPy arrays. No deep-learning framework is needed."""
 
+from roundel._comm import arrays as _arrays  # noqa: F401 - it tells the core how to read them
 from roundel._comm import collectives as _collectives
 from roundel._comm.collectives import *  # noqa: F403
 from roundel._comm.objects import allgather_object, broadcast_object

@@ -4,9 +4,9 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS *.cpp)
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS NB_DOMAIN roundel ${binding_sources})
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN roundel ${binding_sources})
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(_core PRIVATE roundel)
+target_link_libraries(_core PRIVATE roundel ${CMAKE_DL_LIBS})
 # A static libcrypto, as in release wheels, then neither replaces nor calls into another one in the process.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 roundel_warnings(_core)

@@ -94,6 +94,7 @@ void bind_rows(nb::module_& module) {
   module.def("profile", &profile, "array"_a);
   module.def("nests_deeper", &nests_deeper, "value"_a, "levels"_a);
   module.def("trim_heap", &data::trim_heap);
+  module.def("keep_freed_memory", &data::keep_freed_memory);
 
   nb::class_<data::Field>(module, "Field")
       .def(nb::init<data::Shape, bool, data::Scalar>(), "dims"_a, "sparse"_a, "fill"_a);

@@ -29,6 +29,10 @@ nb::object to_python(const Error& error) {
   return exception;
 }
 
+PyObject* raise_in_python(const std::exception_ptr& thrown) {
+  return PyObject_CallNoArgs(nb::cpp_function([&thrown] { std::rethrow_exception(thrown); }).ptr());
+}
+
 void bind_errors() {
   nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
     try {

@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <exception>
 #include <functional>
 #include <stdexcept>
 
@@ -23,5 +24,8 @@ std::function<void()> signal_check();
 
 /// The HorovodInternalError for an error.
 nanobind::object to_python(const Error& error);
+
+/// Sets Python's error as nanobind would, for a function that is called without it. Returns null.
+PyObject* raise_in_python(const std::exception_ptr& thrown);
 
 }  // namespace roundel::bindings

@@ -28,4 +28,10 @@ class GilRelease {
   PyThreadState* state_;
 };
 
+template <typename Work>
+auto without_gil(Work work) {
+  const GilRelease unlocked;
+  return work();
+}
+
 }  // namespace roundel::bindings

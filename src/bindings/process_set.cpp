@@ -17,12 +17,6 @@ using namespace nb::literals;
 namespace roundel::bindings {
 namespace {
 
-template <typename Work>
-auto without_gil(Work work) {
-  const GilRelease unlocked;
-  return work();
-}
-
 bool describe_all(nb::handle inputs, nb::handle outputs, std::vector<Tensor>& tensors) {
   const auto input_list = nb::cast<nb::list>(inputs);
   const auto output_list = nb::cast<nb::list>(outputs);
@@ -63,7 +57,17 @@ std::string name_from(nb::handle name) {
 // `call` is a roundel._comm.calls.Call, which is a tuple.
 std::optional<Request> request_from(const nb::tuple& call, nb::handle inputs, nb::handle outputs,
                                     nb::handle offload) {
-  enum Field : std::uint8_t { kKind, kName = 2, kOp = 5, kPrescale, kPostscale, kWeight, kRoot, kSplits };
+  enum Field : std::uint8_t {
+    kKind,
+    kName = 2,
+    kOp = 5,
+    kPrescale,
+    kPostscale,
+    kWeight,
+    kRoot,
+    kSplits,
+    kDivided
+  };
   const auto field = [&](Field position) { return nb::handle(call[static_cast<std::size_t>(position)]); };
   Request request{.kind = static_cast<Kind>(nb::cast<std::uint8_t>(field(kKind))),
                   .name = name_from(field(kName)),
@@ -71,6 +75,7 @@ std::optional<Request> request_from(const nb::tuple& call, nb::handle inputs, nb
                   .prescale = nb::cast<double>(field(kPrescale)),
                   .postscale = nb::cast<double>(field(kPostscale)),
                   .weight = nb::cast<double>(field(kWeight)),
+                  .divided = nb::cast<std::uint32_t>(field(kDivided)),
                   .root = nb::cast<int>(field(kRoot)),
                   .splits = nb::cast<std::vector<std::int64_t>>(field(kSplits))};
   if (!offload.is_none()) request.offload = offload_to(offload);
@@ -190,6 +195,8 @@ void bind_process_set(nb::module_& module) {
   for (std::size_t i = 0; i < kDTypeCount; ++i) dtypes.append(std::string(name_of(static_cast<DType>(i))));
   module.attr("DTYPE_NAMES") = nb::tuple(dtypes);
   module.def("register_tensor_type", register_tensor_type);
+  module.def("register_array_type", register_array_type);
+  module.def("share_start", share_start, "count"_a, "member"_a, "members"_a);
 
   nb::class_<Pending>(module, "Pending").def("ready", &Pending::ready).def("wait", &Pending::wait);
   nb::class_<Receipt>(module, "Receipt")

@@ -93,6 +93,35 @@ bool view_exchanged(nb::handle object, const ExchangeTable& table, View& view) {
   return true;
 }
 
+// How NumPy's array begins, which is part of its ABI. The buffer protocol would spell the dtype out as text.
+struct Array {
+  static constexpr int kRowMajor = 0x1;
+  static constexpr int kWritable = 0x400;
+
+  PyObject head;
+  void* data;
+  int dimensions;
+  const Py_ssize_t* shape;
+  const Py_ssize_t* strides;
+  PyObject* base;
+  PyObject* dtype;
+  int flags;
+};
+
+PyObject* array_type = nullptr;
+PyObject* array_dtypes = nullptr;
+
+bool view_array(const Array& array, bool writable, View& view) {
+  const int needed = Array::kRowMajor | (writable ? Array::kWritable : 0);
+  if ((array.flags & needed) != needed) return false;
+  for (auto code = PyTuple_GET_SIZE(array_dtypes); code-- > 0;) {
+    if (PyTuple_GET_ITEM(array_dtypes, code) != array.dtype) continue;
+    view = {array.data, static_cast<DType>(code), {array.shape, array.shape + array.dimensions}};
+    return true;
+  }
+  return false;
+}
+
 bool view_buffer(nb::handle object, bool writable, View& view) {
   Py_buffer buffer;
   if (PyObject_GetBuffer(object.ptr(), &buffer,
@@ -107,6 +136,8 @@ bool view_buffer(nb::handle object, bool writable, View& view) {
 }
 
 bool view_of(nb::handle object, bool writable, View& view) {
+  if (object.type().is(array_type) && view_array(*reinterpret_cast<Array*>(object.ptr()), writable, view))
+    return true;
   for (const auto& [type, table] : tensor_types) {
     if (object.type().is(type)) return view_exchanged(object, *table, view);
   }
@@ -134,6 +165,12 @@ bool describe(nb::handle input, nb::handle output, Tensor& tensor) {
   tensor.dtype = in.dtype;
   tensor.shape = std::move(in.shape);
   return true;
+}
+
+void register_array_type(nb::handle type, nb::tuple dtypes) {
+  if (dtypes.size() != kDTypeCount) throw nb::value_error("there must be a dtype for each code");
+  array_dtypes = dtypes.release().ptr();
+  array_type = type.inc_ref().ptr();
 }
 
 void register_tensor_type(nb::handle type) {

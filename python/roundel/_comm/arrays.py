@@ -8,11 +8,13 @@ from numpy.typing import NDArray
 from roundel import _core
 from roundel._comm.calls import Adapter, Call, Transfer
 
+_BFLOAT16 = _core.DTYPE_NAMES.index("bfloat16")
+
 
 class _NumPyAdapter(Adapter):
     def plain(self, tensor: Any) -> NDArray[Any]:
         dtype = tensor.dtype
-        if dtype.kind not in "biufc" or dtype.name not in _core.DTYPE_NAMES:
+        if dtype.name not in _core.DTYPE_NAMES:
             raise ValueError(f"collectives do not support the dtype {dtype}")
         return np.asarray(tensor, dtype if dtype.isnative else dtype.newbyteorder("="), order="C")
 
@@ -20,7 +22,8 @@ class _NumPyAdapter(Adapter):
         return np.empty(tensor.shape, tensor.dtype)
 
     def describe(self, plain: Any) -> Any:
-        return plain
+        """The bfloat16 of `ml_dtypes` is unknown to the buffer protocol."""
+        return (plain.ctypes.data, _BFLOAT16, plain.shape) if plain.dtype.kind == "V" else plain
 
     def from_bytes(self, data: memoryview, like: Any, shape: tuple[int, ...]) -> NDArray[Any]:
         return np.ndarray(shape, like.dtype, data)
@@ -31,12 +34,6 @@ class _NumPyAdapter(Adapter):
     def int32_vector(self, values: list[int], beside: Any) -> NDArray[np.int32]:
         return np.array(values, np.int32)
 
-    def to_half(self, tensor: Any) -> Any:
-        return tensor.astype(np.float16, copy=False) if tensor.dtype.kind == "f" else tensor
-
-    def cast(self, tensor: Any, dtype: Any) -> Any:
-        return tensor.astype(dtype, copy=False)
-
     def transfer(self, call: Call, native: _core.ProcessSet) -> Transfer:
         if call.in_place and not all(
             isinstance(each, np.ndarray) and each.flags.writeable for each in call.tensors
@@ -46,3 +43,7 @@ class _NumPyAdapter(Adapter):
 
 
 ADAPTER = _NumPyAdapter()
+
+_core.register_array_type(
+    np.ndarray, tuple(None if name == "bfloat16" else np.dtype(name) for name in _core.DTYPE_NAMES)
+)

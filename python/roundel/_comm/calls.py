@@ -18,6 +18,7 @@ class Kind:
     ALLTOALL: Final = 3
     REDUCESCATTER: Final = 4
     BARRIER: Final = 5
+    JOIN: Final = 6
 
 
 class Call(NamedTuple):
@@ -33,7 +34,8 @@ class Call(NamedTuple):
     postscale: float = 1.0
     weight: float = 1.0
     root: int = 0
-    splits: Sequence[int] = ()
+    splits: Any = ()  # whole numbers
+    divided: int = 0
 
     @property
     def keeps_shape(self) -> bool:
@@ -42,7 +44,7 @@ class Call(NamedTuple):
 
 class Outcome(NamedTuple):
     tensors: list[Any]
-    splits: list[int]  # the rows that came from each member, in an allgather or alltoall
+    splits: Any  # the rows that came from each member, in an allgather or alltoall
 
 
 class Transfer(abc.ABC):
@@ -82,13 +84,6 @@ class Adapter(abc.ABC):
     @abc.abstractmethod
     def int32_vector(self, values: list[int], beside: Any) -> Any:
         """Return the values as a tensor, on the device of `beside` if that is one."""
-
-    @abc.abstractmethod
-    def to_half(self, tensor: Any) -> Any:
-        """Return a floating-point tensor as float16, and any other as it is."""
-
-    @abc.abstractmethod
-    def cast(self, tensor: Any, dtype: Any) -> Any: ...
 
     def transfer(self, call: Call, native: _core.ProcessSet) -> Transfer:
         return HostTransfer(self, call)

@@ -2,12 +2,13 @@
 
 import functools
 import operator
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
 
+from roundel import _core
 from roundel._comm import handles, session
 from roundel._comm.calls import Call, Kind, Outcome, adapter_of, adapters, run
-from roundel._comm.compression import Compression, Compressor, NoneCompressor
+from roundel._comm.compression import Compression, Compressor, NoneCompressor, compressed
 from roundel._comm.handles import poll, synchronize
 from roundel._comm.ops import Adasum, Average, Max, Min, Product, Sum, choose_op
 from roundel._comm.process_sets import ProcessSet, global_process_set, native_of, natives, refuse, root_of
@@ -50,6 +51,11 @@ __all__ = [
 ]
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _with_shortcut(function: F) -> F:
+    return cast(F, functools.update_wrapper(_core.allreduce_shortcut(function, natives), function))
 
 
 def allreduce(
@@ -79,6 +85,7 @@ def allreduce(
     return output
 
 
+@_with_shortcut
 def allreduce_(
     tensor: T,
     average: bool | None = None,
@@ -312,7 +319,7 @@ def reducescatter(
     Shares are consecutive and in rank order. Where the rows do not divide, the first members get one more.
     """
     output: T = _compressed(
-        _call([tensor], name, op, process_set, prescale_factor, postscale_factor), compression
+        reducescatter_call([tensor], name, op, process_set, prescale_factor, postscale_factor), compression
     )[0]
     return output
 
@@ -327,7 +334,7 @@ def reducescatter_async(
 ) -> int:
     """Start a `reducescatter`, and return its handle."""
     return handles.start(
-        _call([tensor], name, op, process_set, prescale_factor, postscale_factor), handles.only
+        reducescatter_call([tensor], name, op, process_set, prescale_factor, postscale_factor), handles.only
     )
 
 
@@ -342,7 +349,7 @@ def grouped_reducescatter(
 ) -> list[T]:
     """Reduce and scatter several tensors in one call, matched by position."""
     return _compressed(
-        _call([*tensors], name, op, process_set, prescale_factor, postscale_factor), compression
+        reducescatter_call([*tensors], name, op, process_set, prescale_factor, postscale_factor), compression
     )
 
 
@@ -356,11 +363,12 @@ def grouped_reducescatter_async(
 ) -> int:
     """Start a `grouped_reducescatter`, and return its handle."""
     return handles.start(
-        _call([*tensors], name, op, process_set, prescale_factor, postscale_factor), handles.every
+        reducescatter_call([*tensors], name, op, process_set, prescale_factor, postscale_factor),
+        handles.every,
     )
 
 
-def _call(
+def reducescatter_call(
     tensors: list[Any], name: str | None, op: int, process_set: ProcessSet, prescale: float, postscale: float
 ) -> Call:
     if op not in (Average, Sum):
@@ -370,6 +378,7 @@ def _call(
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Return once every member has called it."""
+    session.catch_up()
     native_of(process_set).run(Call(Kind.BARRIER), [], [], None)
 
 
@@ -379,6 +388,7 @@ def join(device: int = -1) -> int:
     Meanwhile this rank takes part in the others' collectives without changing their results; Average still
     divides by the full size. It does so from host memory, whatever `device` is.
     """
+    session.catch_up()
     last, _ = native_of(global_process_set).join(finished=False)
     session.current().joins += 1
     return last
@@ -390,10 +400,4 @@ def _blocking(call: Call) -> Outcome:
 
 
 def _compressed(call: Call, compression: Compressor) -> list[Any]:
-    if compression is NoneCompressor:
-        return _blocking(call).tensors
-    pairs = [compression.compress(tensor) for tensor in call.tensors]
-    reduced = _blocking(call._replace(tensors=[tensor for tensor, _ in pairs])).tensors
-    return [
-        compression.decompress(tensor, context) for tensor, (_, context) in zip(reduced, pairs, strict=True)
-    ]
+    return compressed(call, compression, lambda sent: _blocking(sent).tensors)

@@ -44,8 +44,22 @@ def broadcast_over(
 
 def allgather_object(obj: T, name: str | None = None) -> list[T]:
     """Return every rank's object, in rank order. A rank that has joined adds none."""
-    pickled, error = _pickle(obj)
-    outcome = native_of(global_process_set).run(Call(Kind.ALLGATHER, name=name), [pickled], [], None)
+    return allgather_among(global_process_set, obj, name)
+
+
+def allgather_among(process_set: ProcessSet, obj: T, name: str | None) -> list[T]:
+    return _allgather(*_pickle(obj), name, process_set)
+
+
+def allgather_plain(obj: T, name: str) -> list[T]:
+    """The same, several times as fast, for what plain `pickle` is sure to take."""
+    return _allgather(pickle.dumps(obj), None, name, global_process_set)
+
+
+def _allgather(
+    pickled: bytes, error: Exception | None, name: str | None, process_set: ProcessSet
+) -> list[Any]:
+    outcome = native_of(process_set).run(Call(Kind.ALLGATHER, name=name), [pickled], [], None)
     assert outcome is not None
     if error is not None:
         raise error

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn, SupportsIndex
 
 from roundel import _core
-from roundel._comm import session
+from roundel._comm import place, session
 from roundel._errors import HorovodInternalError
 
 
@@ -86,10 +86,35 @@ class Refusal:
     """Stands in for the core's handle of a set whose collectives cannot be called at present."""
 
     def __init__(self, kind: type[Exception], reason: str) -> None:
-        self._kind, self._reason = kind, reason
+        self._kind, self.reason = kind, reason
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise self._kind(self._reason)
+        raise self._kind(self.reason)
+
+
+_has_graphs = False
+
+
+def start_publishing() -> None:
+    global _has_graphs
+    _has_graphs = True
+    publish()
+
+
+def publish() -> None:
+    """Tell the operations in graphs, if there are any, of the sets and of this rank's place."""
+    if not _has_graphs:
+        return
+    if not registered:
+        return _core.publish_to_graphs({}, {}, {}, 0, [])
+    handles: dict[Any, Any] = natives
+    return _core.publish_to_graphs(
+        {number or 0: sets[0].ranks for number, sets in registered.items()},
+        {number: each for number, each in handles.items() if not isinstance(each, Refusal)},
+        {number: each.reason for number, each in handles.items() if isinstance(each, Refusal)},
+        session.rank(),
+        [place.rank(), session.local_rank(), session.local_size(), place.size()],
+    )
 
 
 def native_of(process_set: ProcessSet) -> _core.ProcessSet:

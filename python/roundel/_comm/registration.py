@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from roundel._comm import session
 from roundel._comm.objects import allgather_object
-from roundel._comm.process_sets import ProcessSet, global_process_set, natives, registered
+from roundel._comm.process_sets import ProcessSet, global_process_set, natives, publish, registered
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
@@ -31,6 +31,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
         stand_in.process_set_id = None
     if native := natives.pop(number, None):
         session.current().group.close(native)
+    publish()
     return True
 
 
@@ -63,6 +64,7 @@ def register_world() -> None:
     global_process_set.ranks = list(range(session.size()))
     registered[0] = [global_process_set]
     natives[0] = session.current().group.world()
+    publish()
 
 
 def forget_all() -> None:
@@ -70,6 +72,7 @@ def forget_all() -> None:
         each.process_set_id = 0 if each is global_process_set else None
     registered.clear()
     natives.clear()
+    publish()
 
 
 def _register(process_set: ProcessSet) -> None:
@@ -78,6 +81,7 @@ def _register(process_set: ProcessSet) -> None:
         natives[number] = session.current().group.open(process_set.ranks)
     registered[number] = [process_set]
     process_set.process_set_id = number
+    publish()
 
 
 def _id_of(ranks: list[int]) -> int | None:

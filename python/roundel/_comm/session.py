@@ -30,6 +30,8 @@ class Session:
     joins: int = 0
     # How many things of each kind were made, so that ranks which make them alike name them alike.
     made: collections.Counter[Hashable] = dataclasses.field(default_factory=collections.Counter)
+    # What the ranks have agreed once, and must not ask each other again.
+    settled: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
     # What frameworks need done once the group has ended.
     cleanups: list[Callable[[], None]] = dataclasses.field(default_factory=list)
 
@@ -85,3 +87,14 @@ def is_homogeneous() -> bool:
 def transport(peer: int) -> str:
     """Return how this rank reaches `peer`: "shm", "tcp" or "self"."""
     return current().group.transport(peer)
+
+
+backlogs: list[
+    Callable[[], object]
+] = []  # each waits for calls that a framework has yet to make for the program
+
+
+def catch_up() -> None:
+    """Keep a barrier, a join or the end from overtaking calls that the program has made before."""
+    for wait in backlogs:
+        wait()

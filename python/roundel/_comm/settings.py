@@ -86,6 +86,11 @@ def start_timeout(variable: str = "HOROVOD_START_TIMEOUT", default: float = 600)
     return min(_seconds(variable, default), LONGEST_WAIT)
 
 
+def forks() -> bool:
+    """Return whether a local fit's workers may be forked from a process that has imported their framework."""
+    return _choice("ROUNDEL_FORK", ("1", "0")) != "0"
+
+
 def flag(name: str) -> bool:
     return _choice(name, ("0", "1", "false", "true", "no", "yes")) in ("1", "true", "yes")
 

@@ -100,6 +100,7 @@ def init(comm: Iterable[int] | None = None, process_sets: Iterable[ProcessSet] |
 
 def shutdown() -> None:
     """Leave the job. What other ranks still ask of this one raises `HorovodInternalError` there."""
+    session.catch_up()
     with _lock:
         ending, session.active = session.active, None
         if ending is None:
@@ -133,6 +134,7 @@ def finish(leave: bool = True) -> HorovodInternalError | None:
     """
     if session.active is None:
         return None
+    session.catch_up()
     group = session.active.group
     world = group.world()
     try:

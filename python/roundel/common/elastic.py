@@ -113,13 +113,9 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
             except member.Refused:
                 raise
             except Exception as error:
-                # TensorFlow wraps what a graph raises, so the group is asked too.
-                failure: Exception | None = error
-                if lost_peer(error) is None and session.active:
-                    failure = session.active.group.failure()
-                if own is None or lost_peer(failure) is None:
+                if own is None or lost_peer(error) is None:
                     raise
-                cause = failure
+                cause = error
                 state.restore()
 
     return wrapper

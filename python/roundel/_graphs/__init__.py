@@ -1,0 +1,1 @@
+"""The collectives as operations of TensorFlow and of JAX, whose graphs reach the core without Python."""
