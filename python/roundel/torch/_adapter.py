@@ -77,12 +77,6 @@ class _TorchAdapter(Adapter):
             values, dtype=torch.int32, device=beside.device if torch.is_tensor(beside) else "cpu"
         )
 
-    def to_half(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.half() if tensor.is_floating_point() else tensor
-
-    def cast(self, tensor: torch.Tensor, dtype: Any) -> torch.Tensor:
-        return tensor.to(dtype)
-
     def transfer(self, call: Call, native: _core.ProcessSet) -> Transfer:
         if all(tensor.is_cpu for tensor in call.tensors):
             return HostTransfer(self, call)

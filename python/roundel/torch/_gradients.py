@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -71,18 +71,23 @@ class Gradients:
             param.requires_grad_(needed)
 
     @uncompiled
-    def reduce(self, param_groups: Groups) -> None:
-        """Programs change the groups by many routes, so they are compared at every step."""
+    def reduce(self, param_groups: Groups, divided: Container[torch.Tensor] = ()) -> None:
+        """Programs change the groups by many routes, so they are compared at every step.
+
+        Of the gradients of the `divided` parameters, only this rank's share need be right.
+        """
         if self._listed != [id(param) for group in param_groups for param in group["params"]] or (
             self._frozen and any(param.requires_grad or param.grad is not None for param in self._frozen)
         ):
             self.follow(param_groups, at_step=True)
-        if self._overlap is None:
-            self._passes.clear()
-            self.reducer.reduce(self._params)
-        else:
-            self.forget_passes()
+        self.forget_passes()
+        if self._overlap is not None:
             self._overlap.reduce()
+        elif divided and all(param.is_cpu for param in self._params):
+            first = [param for param in self._params if param in divided]
+            self.reducer.reduce(first + [param for param in self._params if param not in divided], len(first))
+        else:
+            self.reducer.reduce(self._params)
 
     def saw_backward(self) -> bool:
         return bool(self._passes)

@@ -5,7 +5,7 @@ import copyreg
 import functools
 import numbers
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from roundel.torch import _scaler
 from roundel.torch._compiling import uncompiled, untraced
 from roundel.torch._devices import by_device
 from roundel.torch._gradients import Gradients
+from roundel.torch._shares import Shares
 
 
 class Distributed(torch.optim.Optimizer):
@@ -54,10 +55,8 @@ class Distributed(torch.optim.Optimizer):
                     "optimizer.synchronize(), so the gradients are reduced twice",
                     stacklevel=2,
                 )
-            gradients.reduce(self.param_groups)
-        return (
-            super().step(**kwargs) if closure is None and not args else super().step(closure, *args, **kwargs)
-        )
+            self._reduce(gradients)
+        return self._update(closure, *args, **kwargs)
 
     step.hooked = True  # type: ignore[attr-defined]  # or torch would run the step hooks twice
 
@@ -91,6 +90,16 @@ class Distributed(torch.optim.Optimizer):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A pickle or a copy is the plain optimizer, since it may be opened outside this job."""
         return copyreg._reconstructor, (type(self._original), object, None), self.__getstate__()  # type: ignore[attr-defined]
+
+    @uncompiled
+    def _reduce(self, gradients: Gradients) -> None:
+        gradients.reduce(self.param_groups)
+
+    @untraced
+    def _update(self, closure: Callable[[], Any] | None, *args: Any, **kwargs: Any) -> Any:
+        return (
+            super().step(**kwargs) if closure is None and not args else super().step(closure, *args, **kwargs)
+        )
 
     @uncompiled
     def _forget(self) -> None:
@@ -129,6 +138,49 @@ class Distributed(torch.optim.Optimizer):
         if not is_number:
             return loss
         return torch.full_like(loss, float(shared)) if is_tensor else float(shared)
+
+
+class Sharded(Distributed):
+    """Each rank updates a share of every large parameter, and holds only that share's state."""
+
+    _shares: Shares
+    _scattered: Collection[torch.Tensor] = ()  # those whose gradients are right only in this rank's share
+
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """Give every rank the whole state, until the next step. Collective. `to` has no effect."""
+        if self._gradients is not None:
+            self._shares.consolidate(self)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._require_whole()
+        return super().state_dict()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._require_whole()
+        return super().__getstate__()
+
+    def _require_whole(self) -> None:
+        if self._gradients is not None and self._shares.divided(self):
+            raise RuntimeError(
+                "each rank holds only a share of this optimizer's state: "
+                "call optimizer.consolidate_state_dict() on every rank first"
+            )
+
+    @uncompiled
+    def _reduce(self, gradients: Gradients) -> None:
+        self._scattered = self._shares.scattered(self)
+        gradients.reduce(self.param_groups, self._scattered)
+
+    @uncompiled
+    def _update(self, closure: Callable[[], Any] | None, *args: Any, **kwargs: Any) -> Any:
+        if self._gradients is None:
+            return super()._update(closure, *args, **kwargs)
+        try:
+            return self._shares.step(self, closure, *args, **kwargs)
+        finally:
+            for param in self._scattered:
+                param.grad = None
+            self._scattered = ()
 
 
 class Adasumming(Distributed):

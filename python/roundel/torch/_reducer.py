@@ -46,15 +46,18 @@ class Reducer:
         self._full_flags = functools.cache(functools.partial(_full_flags, self._present))
 
     @uncompiled
-    def reduce(self, params: Parameters) -> None:
-        """Leave the reduced gradient in each `.grad`. A missing one counts as zeros, unless all lack it."""
+    def reduce(self, params: Parameters, divided: int = 0) -> None:
+        """Leave the reduced gradient in each `.grad`. A missing one counts as zeros, unless all lack it.
+
+        Of the first `divided` gradients, only this rank's share need be right.
+        """
         try:
-            self._reduce(params)
+            self._reduce(params, divided)
         except HorovodInternalError as error:
             # A rank that has never used an embedding does not know that its gradient is sparse.
             if not (error._disagreement and self._share_sparsity(params)):
                 raise
-            self._reduce(params)
+            self._reduce(params, divided)
 
     def is_sparse(self, param: torch.Tensor) -> bool:
         if param.grad is not None and param.grad.is_sparse:
@@ -90,13 +93,15 @@ class Reducer:
                     param.grad.copy_(values)
         return unused
 
-    def _reduce(self, params: Parameters) -> None:
+    def _reduce(self, params: Parameters, divided: int) -> None:
+        call = self.call
         if self._compression is NoneCompressor and not self._sparse_dims:
+            call = call._replace(divided=divided) if divided else call
             grads = [param.grad for param in params]
             if grads and grads[0] is not None:
                 flags, unread = self._full_flags(len(grads), grads[0].dtype)
                 native = native_of(self.call.process_set)
-                if native.run(self.call, [*grads, flags], [*grads, unread], None) is not None:
+                if native.run(call, [*grads, flags], [*grads, unread], None) is not None:
                     return
         with torch.no_grad():
             sparse = [i for i, param in enumerate(params) if self.is_sparse(param)]
@@ -106,7 +111,7 @@ class Reducer:
             for group in by_device(params):
                 packed = self.pack(group)
                 marker = [torch.empty(shape, device=group[0].device) for shape in shapes]
-                run(self.call._replace(tensors=packed.tensors + marker))
+                run((self.call if sparse else call)._replace(tensors=packed.tensors + marker))
                 unused |= self.unpack(packed, packed.tensors)
             for i in sparse if not self._sparse_as_dense else ():
                 if params[i] not in unused:

@@ -1,5 +1,5 @@
 """Making tensors smaller for a reduction."""
 
-from roundel._comm.compression import Compression, Compressor, FP16Compressor, NoneCompressor
+from roundel._comm.compression import BF16Compressor, Compression, Compressor, FP16Compressor, NoneCompressor
 
-__all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
+__all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]

@@ -17,6 +17,7 @@ from roundel._errors import HorovodInternalError
 from roundel.common.process_sets import ProcessSet, global_process_set
 from roundel.torch._compiling import uncompiled
 from roundel.torch._devices import by_device
+from roundel.torch._optimizer import Sharded
 
 __all__ = ["allgather_object", "broadcast_object", "broadcast_optimizer_state", "broadcast_parameters"]
 
@@ -59,6 +60,9 @@ def broadcast_optimizer_state(
         raise ValueError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
     if any(isinstance(each, torch.optim.LBFGS) for each in layers):
         raise ValueError("the state of torch.optim.LBFGS cannot be broadcast")
+    for each in layers:
+        if isinstance(each, Sharded):
+            each.consolidate_state_dict()
     for each in {(id(each.param_groups), id(each.state)): each for each in layers}.values():
         _broadcast_state(each, root_rank, process_set)
 

@@ -38,5 +38,5 @@ __all__ = [
 __all__ += _numpy.__all__
 
 for _name in (*_collectives.__all__, "allgather_object", "broadcast_object"):
-    if _inspect.isfunction(_member := getattr(_numpy, _name)):
+    if _inspect.isfunction(_member := _inspect.unwrap(getattr(_numpy, _name))):
         _uncompiled(_member)

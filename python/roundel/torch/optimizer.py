@@ -16,8 +16,9 @@ from roundel._comm.compression import Compression, Compressor
 from roundel._comm.ops import Adasum, Average, choose_op
 from roundel._comm.process_sets import ProcessSet, global_process_set, refuse
 from roundel.torch._gradients import Gradients
-from roundel.torch._optimizer import Adasumming, Distributed, checked_passes
+from roundel.torch._optimizer import Adasumming, Distributed, Sharded, checked_passes
 from roundel.torch._reducer import Reducer
+from roundel.torch._shares import ELEMENTWISE, Shares
 
 __all__ = ["DistributedOptimizer"]
 
@@ -35,11 +36,14 @@ def DistributedOptimizer(
     groups: _Groups = None,
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
+    *,
+    sharded: bool = False,
 ) -> Distributed:
     """Return an optimizer of the same class that reduces the gradients across ranks before each step.
 
     It shares the state and parameter groups of `optimizer`. It neither scales the learning rate nor
-    broadcasts the weights.
+    broadcasts the weights. If it is `sharded`, each rank updates a share of the weights and holds only its
+    state. All ranks then call `consolidate_state_dict()` before any calls `state_dict()`.
     """
     if isinstance(optimizer, Distributed):
         raise ValueError("this optimizer is a DistributedOptimizer already")
@@ -61,7 +65,11 @@ def DistributedOptimizer(
     op = choose_op(op, None, process_set)
 
     reduces = process_set.included() and (len(process_set.ranks) > 1 or member.current() is not None)
-    wrapped = _wrap(optimizer, Adasumming if reduces and op == Adasum else Distributed)
+    if sharded:
+        _check_sharding(optimizer, op)
+    wrapped = _wrap(
+        optimizer, Sharded if sharded else Adasumming if reduces and op == Adasum else Distributed
+    )
     wrapped.backward_passes_per_step = backward_passes_per_step
     wrapped._parameter_names = names
     if not reduces:
@@ -81,7 +89,26 @@ def DistributedOptimizer(
         reducer = Reducer(call, compression, sparse_as_dense)
         wrapped._gradients = Gradients(reducer, names, groups, backward_passes_per_step)
         wrapped._gradients.follow(optimizer.param_groups)
+    if isinstance(wrapped, Sharded):
+        wrapped._shares = Shares(type(optimizer), name, process_set)
     return wrapped
+
+
+def _check_sharding(optimizer: torch.optim.Optimizer, op: int) -> None:
+    if type(optimizer) not in ELEMENTWISE:
+        names = ", ".join(kind.__name__ for kind in ELEMENTWISE)
+        raise ValueError(
+            f"sharded=True needs an optimizer that updates each element by itself, which "
+            f"{type(optimizer).__name__} is not known to do. These of torch's do: {names}"
+        )
+    if optimizer.defaults.get("differentiable"):
+        raise ValueError("sharded=True cannot be used with differentiable=True")
+    if op == Adasum:
+        raise ValueError("sharded=True cannot be used with op=Adasum, which combines whole steps")
+    if member.current() is not None:
+        raise ValueError(
+            "sharded=True cannot be used in an elastic job: a lost rank would take its share along"
+        )
 
 
 def _wrap(optimizer: torch.optim.Optimizer, mixin: type) -> Distributed:

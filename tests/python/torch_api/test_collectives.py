@@ -236,6 +236,9 @@ def test_compression(rank, size):
         7,
     ]
     assert hvd.Compression.fp16.compress(precise)[0].dtype == torch.float16
+    large = torch.tensor([2.0**100 * (1 + 2**-9)])  # float16 has no such range, and bfloat16 no such digit
+    same(hvd.allreduce(large, compression=hvd.Compression.bf16), torch.tensor([2.0**100]))
+    assert hvd.allreduce(large.numpy(), compression=hvd.Compression.bf16).tolist() == [2.0**100]
 
 
 @on_ranks(2)

@@ -1,7 +1,7 @@
 """Averaging an optimizer's gradients over the ranks, while the user's own optimizer takes the steps."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,9 +31,12 @@ class Averaging:
         self._gradients = Gradients(averager(compression), {}, None, passes, is_strict=False)
         self._gradients.follow(self._plain_groups())
 
-    def before_step(self) -> None:
-        """Average the gradients of the optimizer's weights as they now are. Collective."""
-        self._gradients.reduce(self._plain_groups())
+    def before_step(self, divided: Container[Tensor] = ()) -> None:
+        """Average the gradients of the optimizer's weights as they now are. Collective.
+
+        For the `divided` weights, only this rank's share is.
+        """
+        self._gradients.reduce(self._plain_groups(), divided)
 
     def hooks_deferred(self) -> contextlib.AbstractContextManager[None]:
         """Run one backward pass, or none, within this context. Collective."""

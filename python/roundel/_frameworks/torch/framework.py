@@ -32,6 +32,10 @@ class ModuleFramework(abc.ABC):
 
     shipment: pickling.Shipment
 
+    def libraries(self) -> list[str]:
+        # An optimizer imports torch's compiler.
+        return ["torch._dynamo", type(self).__module__, "roundel._fit.shell"]
+
     def count_gpus(self) -> int:
         return torch.cuda.device_count()
 

@@ -27,6 +27,7 @@ from roundel._frameworks.torch import (
     optimizers,
     per_rank,
     pickling,
+    sharing,
 )
 from roundel._frameworks.torch.calling import Arguments
 from roundel._frameworks.torch.keeper import Keeper
@@ -39,6 +40,7 @@ from roundel._frameworks.torch.updates import ClosureUpdates, CustomUpdates, Upd
 from roundel._frameworks.torch.validation import measure, validate
 from roundel._job.failure import InputError
 from roundel._pickling import Pickled
+from roundel.torch._shares import Shares
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -150,6 +152,7 @@ class TorchLoop:
     def dump(self, state: FitState) -> bytes | None:
         if not state.epoch_step:
             return self._keeper.encode(state, self._monitor.best)
+        self._updates.consolidate()
         tallies = metrics.dump_tallies(self._objective.tallies())
         self._rates.divide()
         own = {"sums": self._sums, "rows": self._rows, "tallies": tallies}
@@ -228,10 +231,22 @@ class TorchLoop:
         fit, objective = self._fit, self._objective
         self._sums, self._rows = self._resume_epoch() if fit.steps else (objective.new_sums(), 0)
         self._updates.start_epoch()
+        self._updates.shares = self._choose_shares()
         for batch in fit.training.epoch():
             fit.step(batch)
         fit.check_weights()
         return objective.summarize(means(self._sums, self._rows), "train")
+
+    def _choose_shares(self) -> Shares | None:
+        fit, recipe = self._fit, self._recipe
+        steps = min(fit.training.steps, fit.plan.checkpoint_steps or fit.training.steps)
+        is_plain = (
+            recipe.minibatch_fn is None and recipe.precision != "fp16" and not self._objective.constructors
+        )
+        if size() == 1 or not is_plain or steps < sharing.FEWEST_UPDATES * recipe.batches_per_update:
+            return None
+        each_step = recipe.scheduler if recipe.scheduler_interval == "step" else None
+        return sharing.shares_for(self._model, recipe.optimizer, each_step)
 
     def _take(self, step: int, batch: Batch) -> None:
         self._updates.take(step - 1, batch.data, batch.weight, functools.partial(self._record, step, batch))

@@ -72,6 +72,9 @@ class TorchModel(Model):
         objects = {"model": check_module(self.model), "objective": make_objective(plan, self, prefers_names)}
         return plan, TorchJudge(pickling.Shipment(objects, {"loss": self.loss, "metrics": self.metrics}))
 
+    def _libraries(self) -> list[str]:
+        return [__name__]
+
     def _count_gpus(self) -> int:
         return torch.cuda.device_count()
 

@@ -53,6 +53,15 @@ def needs_closure(optimizer: Optimizer) -> bool:
 
 
 @torch.no_grad()
+def drop_gradients(optimizer: Optimizer) -> None:
+    """As `zero_grad`. The wrappers around torch's own take 2% of a small step."""
+    if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
+        return optimizer.zero_grad()
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            weight.grad = None
+
+
 def place_state(optimizer: Optimizer) -> None:
     """Put each weight's state on the weight's device, where `load_state_dict` would."""
     for each in within(optimizer):

@@ -18,6 +18,7 @@ class Precision:
     def __init__(self, name: str | None, max_norm: float | None, device: torch.device) -> None:
         self._dtype, self._max_norm, self._device = DTYPES.get(name or ""), max_norm, device
         self.scaler = torch.amp.GradScaler(device.type) if name == "fp16" else None
+        self.clips = max_norm is not None
         self.scaled(torch.ones((), device=device))  # a rank without rows would never set it up
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:

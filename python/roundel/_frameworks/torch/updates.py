@@ -26,6 +26,7 @@ from roundel._frameworks.torch.rates import Rates
 from roundel._frameworks.torch.terms import weighted
 from roundel.torch import DistributedOptimizer
 from roundel.torch._optimizer import Distributed
+from roundel.torch._shares import Shares
 
 Tensors = dict[str, Any]
 # Takes the outputs, the labels, the loss, and its parts if their terms are not the rows.
@@ -52,6 +53,7 @@ class Updates:
         self._agreed_groups: int | None = None  # how many the optimizer had when the ranks last compared
         self._tokens: list[float] | None = None  # in each batch so far, if an update has several
         self._drifts = False  # whether an update leaves the ranks with different weights
+        self.shares: Shares | None = None  # for this epoch
 
     def start_epoch(self) -> None:
         """A callback may have changed the model or the optimizer."""
@@ -67,19 +69,38 @@ class Updates:
 
     def begin(self, index: int) -> None:
         if index % self.batches_per_update == 0:
-            self.optimizer.zero_grad()
+            optimizers.drop_gradients(self.optimizer)
             self._tokens = [] if self.objective.is_models and self.batches_per_update > 1 else None
 
     def update(self, is_last: bool) -> None:
         """Called after every `batches_per_update` batches, and after the epoch's last."""
-        if self._averaging is not None:
-            self._averaging.before_step()
+        shares, averaging = self.shares, self._averaging
+        if shares is not None and (is_last or not self._stays_equal()):
+            self.consolidate()  # so that between epochs, all is as an ordinary update leaves it
+            shares = None
+        if averaging is not None:
+            # Clipping needs whole gradients. With more than two terms, a share's sum has another order.
+            needs_share = shares is not None and size() == 2 and not self.precision.clips
+            averaging.before_step(shares.scattered(self.optimizer) if shares and needs_share else ())
             self._scale_new_groups()
         if self._tokens and any(self._tokens):
             self._even_out_tokens(self._tokens)
-        self.precision.step(self.optimizer)
-        if self._averaging is not None:
+        if shares is None:
+            self.precision.step(self.optimizer)
+        else:
+            self.precision.clip(self.optimizer)
+            shares.step(self.optimizer)
+        if averaging is not None:
             self._keep_equal(is_last)
+
+    def consolidate(self) -> None:
+        """Make the optimizer's state whole. Collective."""
+        if self.shares is not None:
+            self.shares.consolidate(self.optimizer)
+
+    def _stays_equal(self) -> bool:
+        """Return whether an update has shown that only gradients change the weights."""
+        return self._agreed_groups is not None and not (self._drifts or self._tables)
 
     def _follow_hooks(self) -> None:
         before = None if self._averaging is None else list(map(id, self._averaging.hooked))
