@@ -206,7 +206,9 @@ class Estimator(Saveable, Generic[FrameworkT, ModelT]):
             )
         framework = self._make_framework(plan)
         self._try_one_batch(plan, source)
-        workers = self._workers(plan, framework.count_gpus)
+        workers = dataclasses.replace(
+            self._workers(plan, framework.count_gpus), libraries=framework.libraries()
+        )
         if plan.is_elastic and source.engine.offer(source, workers) is None:
             plan = dataclasses.replace(plan, is_elastic=False, max_restarts=plan.max_restarts or _RESTARTS)
 

@@ -9,6 +9,7 @@ from roundel._fit import generators, loading
 from roundel._fit.epochs import Passes, Place
 from roundel._fit.plan import Plan
 from roundel._fit.shell import blaming_input
+from roundel._job import worker
 
 # A framework's part: the figures by name over one epoch of the passes, alike on every rank. Collective.
 Judge = Callable[[Plan, Passes], dict[str, Any]]
@@ -24,5 +25,6 @@ def evaluate_on_worker(
         loader = loading.loader_of(
             shard, plan, plan.batch_size, [*ragged, *loading.ragged_columns([shard], plan)]
         )
+    worker.keep_freed_memory()
     with generators.put_back(), Passes(loader, None, Place(), functions=plan.functions()) as passes:
         return judge(plan, passes)

@@ -68,6 +68,9 @@ class Loop(Protocol):
 class Framework(Protocol):
     """A model with all that trains it. It is made on the driver, and each rank unpickles its own."""
 
+    def libraries(self) -> list[str]:
+        """Return the modules that every rank imports. They are none of the user's, and survive a fork."""
+
     def count_gpus(self) -> int:
         """Return how many it finds on this machine, without taking any."""
 

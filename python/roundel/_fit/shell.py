@@ -23,6 +23,7 @@ def fit_on_worker(shard: Shard | None = None, *, plan: Plan, framework: Framewor
             generators.seed(plan.start.seed)
             with blaming_input(plan):
                 fit = _open(shard, plan, framework, stack)
+            worker.keep_freed_memory()
             _run(fit, framework)
             return fit.conclude()
     except OtherFit as difference:

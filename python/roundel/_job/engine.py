@@ -37,6 +37,9 @@ class Workers:
     least: int = 1  # these two bound the engine's choice
     most: int | None = None
     is_elastic: bool = False  # if so, a rank must be able to outlive the others
+    libraries: Sequence[
+        str
+    ] = ()  # modules that every rank imports, and that a process may have when it forks
 
     def bounded(self, choice: float) -> int:
         return int(max(min(choice, self.most or choice), self.least))

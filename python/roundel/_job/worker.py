@@ -1,9 +1,11 @@
 """A worker's life, which is the same on every engine: join the group, build the shard, call, and report."""
 
 import contextlib
+import os
 import time
 from typing import Any, NamedTuple
 
+from roundel import _core
 from roundel._comm import state
 from roundel._comm.launch import Launch
 from roundel._job import events
@@ -21,6 +23,14 @@ class StartTimes(NamedTuple):
 
 
 start_times = StartTimes()
+_owns_process = False
+
+
+def keep_freed_memory() -> None:
+    """Spare each step the page faults of its tensors, unless the process or its allocator is another's."""
+    is_tuned = any(name.startswith("MALLOC_") and name != "MALLOC_ARENA_MAX" for name in os.environ)
+    if _owns_process and not is_tuned and "glibc.malloc" not in os.environ.get("GLIBC_TUNABLES", ""):
+        _core.data.keep_freed_memory()
 
 
 class Seat:
@@ -28,6 +38,7 @@ class Seat:
 
     launch: Launch
     link: Link | None
+    owns_process = True  # whether it ends with the job
     sends_result = True  # over the link, and not by a route of the engine's
 
     def surroundings(self) -> contextlib.AbstractContextManager[None]:
@@ -75,8 +86,8 @@ def work(task: Task, seat: Seat) -> Pickled:
 
 
 def _perform(task: Task, seat: Seat) -> Pickled:
-    global start_times
-    began = time.perf_counter()
+    global start_times, _owns_process
+    began, _owns_process = time.perf_counter(), seat.owns_process
     state.set_launch(seat.launch)
     if task.shard is not None:
         state.init()

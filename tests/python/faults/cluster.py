@@ -21,7 +21,7 @@ class Cluster:
 
     def spread_jobs(self, numbers):
         """In a driver's process: put rank r of every job on host `numbers[r]`, as no estimator offers to."""
-        os.environ["PATH"] = self.sshd.path
+        os.environ |= {"PATH": self.sshd.path, "ROUNDEL_FORK": "0"}
         hosts = place_ranks(len(numbers), ",".join(self.hosts[number].address for number in numbers))
         ssh = Ssh(self.sshd.port, self.sshd.folder / "user key")
         crew = engine.TaskCrew

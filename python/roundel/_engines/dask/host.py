@@ -23,9 +23,8 @@ from roundel._comm.launchers.own import DIAL_SECONDS
 from roundel._data.handoff import hand_off
 from roundel._data.memory import resolve_limit
 from roundel._engines.local import agent
-from roundel._engines.local.agent_handles import AgentProcess
-from roundel._engines.local.crew import PROGRAM
-from roundel._engines.local.processes import python_command
+from roundel._engines.local.agent import PROGRAM
+from roundel._engines.local.agent_handles import AgentProcess, python_command
 from roundel._job.failure import Failure
 
 

@@ -1,6 +1,7 @@
 """The driver's end of each host's agent."""
 
 import contextlib
+import pathlib
 import socket
 import subprocess
 import tempfile
@@ -13,12 +14,20 @@ from roundel._job.failure import Failure
 from roundel._job.relay import Inbox
 
 _EXIT_SECONDS = 1.0
+_PACKAGE_PARENT = str(pathlib.Path(__file__).absolute().parents[3])
+
+
+def python_command(python: str, module: str) -> list[str]:
+    """Return the command that calls `module.main()`, whatever the working directory holds."""
+    path = "sys.path[:] = [*filter(None, sys.path), sys.argv.pop()]"
+    return [python, "-c", f"import sys; {path}; from {module} import main; main()", _PACKAGE_PARENT]
 
 
 class AgentProcess:
     """An agent, or the ssh that leads to one, with a channel to its standard input and output."""
 
-    def __init__(self, command: list[str]) -> None:
+    def __init__(self, command: list[str], env: dict[str, str] | None = None) -> None:
+        self._has_greeted = False
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - closed by end()
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours.detach())
@@ -27,6 +36,7 @@ class AgentProcess:
             # In its own session, so that Ctrl-C reaches only the driver, which then stops the job in order.
             self.process = subprocess.Popen(
                 command,
+                env=env,
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
                 stderr=self._errors,
@@ -35,8 +45,12 @@ class AgentProcess:
 
     def await_greeting(self) -> bool:
         with contextlib.suppress(OSError), self.channel.socket.makefile("rb", buffering=0) as lines:
-            return any(line.endswith(agent.GREETING) for line in lines)
-        return False
+            self._has_greeted = self._has_greeted or any(line.endswith(agent.GREETING) for line in lines)
+        return self._has_greeted
+
+    def release(self) -> None:
+        """Called in place of `end` if it has said that it is idle."""
+        self.end()
 
     def complaint(self) -> str:
         """Return what it has said on its standard error."""
@@ -70,6 +84,7 @@ class AgentHandle:
         self.answer: Message | None = None  # to the question, which comes before any rank starts
         self.started = False
         self.ended = False
+        self._is_idle = False
         self._inbox = inbox
         self._reader = threading.Thread(target=self._read, args=(question,), name="roundel-host", daemon=True)
         self._reader.start()
@@ -86,6 +101,9 @@ class AgentHandle:
             self._channel.close()
 
     def close(self) -> None:
+        if self._child and self._is_idle:
+            self._reader.join()
+            return self._child.release()
         self._channel.close()
         if self._child:  # a remote agent cleans up by itself, and one that has not by now may be cut off
             self._child.end(is_patient=self.ended or self.host.shares_loopback)
@@ -95,6 +113,9 @@ class AgentHandle:
         running, complaint = list(self.host.ranks), ""
         if (not self._child or self._child.await_greeting()) and self._channel.send(question):
             while (message := self._channel.receive()) is not None:
+                if message.kind == "idle":
+                    self._is_idle = True
+                    break
                 if message.kind == "ready":
                     self.answer = message
                 elif message.kind == "complaint":  # from whatever carries the agent's messages

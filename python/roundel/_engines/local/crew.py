@@ -9,13 +9,13 @@ from typing import Any
 
 from roundel._comm import settings
 from roundel._comm.channel import Blob, Message
+from roundel._engines.local.agent import PROGRAM
+from roundel._engines.local.agent_handles import python_command
 from roundel._engines.local.hosts import place_ranks
-from roundel._engines.local.processes import Placement, ProcessCrew, python_command
+from roundel._engines.local.processes import Placement, ProcessCrew
 from roundel._job.engine import Offer, Source, Workers
 from roundel._job.output import Output
 from roundel._job.task import Task
-
-PROGRAM = "roundel._engines.local.program"
 
 
 class TaskCrew(ProcessCrew):

@@ -1,6 +1,7 @@
 """The engine for frames that this process has or can read."""
 
 import dataclasses
+import importlib.util
 import sys
 import uuid
 from collections.abc import Iterator
@@ -8,7 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from roundel._comm import settings
 from roundel._data import sources
+from roundel._engines.local import spares
+from roundel._engines.local.agent import PROGRAM
 from roundel._engines.local.crew import TaskCrew, offer_here, parts_of
 from roundel._engines.local.hosts import place_ranks
 from roundel._engines.local.processes import Placement
@@ -31,9 +35,11 @@ class LocalEngine(Engine):
         assert task.shard is not None
         gpus = (lambda: 0) if workers.use_gpu is False else workers.count_gpus
         size = workers.size(lambda: gpus() or usable_cores())
-        limit = task.shard.memory_limit
+        limit, libraries = task.shard.memory_limit, _to_preload(workers)
+        if libraries:
+            spares.take(libraries, size).release()  # it imports them while the rows are read
         parts = parts_of(source, task, lambda each, columns: sources.split(each.rows, size, columns, limit))
-        return TaskCrew(task, Placement(place_ranks(size)), parts=parts)
+        return TaskCrew(task, Placement(place_ranks(size), libraries=libraries), parts=parts)
 
     def offer(self, source: Source, workers: Workers) -> Offer:
         return offer_here(workers)
@@ -65,6 +71,13 @@ class LocalEngine(Engine):
         if not isinstance(source.rows, pa.RecordBatchReader | Iterator):
             return source
         return dataclasses.replace(source, rows=sources.split(source.rows, 1, columns)[0])
+
+
+def _to_preload(workers: Workers) -> list[str]:
+    if not workers.libraries or not settings.forks():
+        return []
+    # pyarrow imports pandas, if there is one, as soon as it is given a Python value.
+    return [*workers.libraries, PROGRAM, *(["pandas"] if importlib.util.find_spec("pandas") else [])]
 
 
 def _extended_dataset(df: Any, predict: Predict) -> Any:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import pathlib
 import shlex
 import socket
 import sys
@@ -13,8 +12,8 @@ from typing import Any
 from roundel._comm import settings
 from roundel._comm.channel import Channel, Message
 from roundel._comm.launchers import own
-from roundel._engines.local import agent
-from roundel._engines.local.agent_handles import AgentHandle, AgentProcess
+from roundel._engines.local import agent, spares
+from roundel._engines.local.agent_handles import AgentHandle, AgentProcess, python_command
 from roundel._engines.local.hosts import Host, Ssh
 from roundel._job.engine import Crew
 from roundel._job.environment import (
@@ -30,11 +29,11 @@ from roundel._job.output import Output
 from roundel._job.supervisor import Supervisor
 
 _HOST_START_SECONDS = 30.0
+_IMPORT_SECONDS = 600.0
 _INTERRUPTED_GRACE_SECONDS = 3.0  # time for the ranks to save their work after Ctrl-C or SIGTERM
 _EXIT_SECONDS = 1.0
 _KILL_SECONDS = 0.5
 _LIFELINE_TIMEOUTS = 2  # a host gives up on its driver later than ranks do on each other
-_PACKAGE_PARENT = str(pathlib.Path(__file__).absolute().parents[3])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,16 +48,11 @@ class Placement:
     python: str = sys.executable
     verbose: bool = False
     place: Mapping[str, str] = dataclasses.field(default_factory=dict)  # of one rank, in an elastic job
+    libraries: Sequence[str] = ()  # with any, a task's ranks on this machine are forked with these imported
 
     @property
     def size(self) -> int:
         return self.hosts[-1].ranks.stop
-
-
-def python_command(python: str, module: str) -> list[str]:
-    """Return the command that calls `module.main()`, whatever the working directory holds."""
-    path = "sys.path[:] = [*filter(None, sys.path), sys.argv.pop()]"
-    return [python, "-c", f"import sys; {path}; from {module} import main; main()", _PACKAGE_PARENT]
 
 
 class ProcessCrew(Crew):
@@ -72,6 +66,8 @@ class ProcessCrew(Crew):
         """`supervision` goes to the Supervisor."""
         self._command, self._placement = list(command), placement
         self._start_timeout = placement.start_timeout or settings.start_timeout(default=_HOST_START_SECONDS)
+        if placement.libraries:  # the agent answers once it has imported them, perhaps from a slow disk
+            self._start_timeout = max(self._start_timeout, _IMPORT_SECONDS)
         self._is_here = all(host.shares_loopback for host in placement.hosts)
         self._one_host = self._is_here or len({host.name for host in placement.hosts}) == 1
         self._agents: list[AgentHandle] = []
@@ -106,6 +102,8 @@ class ProcessCrew(Crew):
     def _reach(self, host: Host) -> AgentProcess | Channel:
         """Start a host's agent. An engine that has its own way to a host replaces this and `_process_on`."""
         placement = self._placement
+        if placement.libraries:
+            return spares.take(placement.libraries, placement.size)
         start = python_command(placement.python, agent.__name__)
         if not host.is_this_machine:
             start = placement.ssh.command(host.name, start)

@@ -14,7 +14,7 @@ from roundel._comm import settings, state
 from roundel._comm.launch import Launch, network_id
 from roundel._comm.launchers.board import ask_board
 from roundel._comm.launchers.own import DIAL_SECONDS
-from roundel._comm.process_sets import Refusal, natives
+from roundel._comm.process_sets import Refusal, natives, publish
 from roundel._errors import HorovodInternalError
 from roundel._job import worker
 from roundel._job.environment import with_master
@@ -185,10 +185,12 @@ def _collectives_refused() -> Iterator[None]:
         "use execute or run, which call every rank",
     )
     natives.update(dict.fromkeys(shared, idle))
+    publish()
     try:
         yield
     finally:  # shutdown() may have forgotten them
         natives.update({number: native for number, native in shared.items() if natives.get(number) is idle})
+        publish()
 
 
 def _refuse_to_meet(address: str) -> str:

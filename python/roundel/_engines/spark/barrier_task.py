@@ -89,6 +89,8 @@ def _is_own(host: str) -> bool:
 
 
 class _Seat(worker.Seat):
+    owns_process = False
+
     def __init__(
         self, assignment: Assignment, batches: Batches, context: Any, hosts: list[str], one_host: bool
     ) -> None:

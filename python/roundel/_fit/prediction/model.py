@@ -68,6 +68,10 @@ class Model(Saveable):
     @abstractmethod
     def _count_gpus(self) -> int: ...
 
+    def _libraries(self) -> list[str]:
+        """As `Framework.libraries`, for `evaluate`."""
+        return []
+
     def getOutputCols(self) -> list[str]:
         """Return the names of the columns that `transform` adds."""
         labels = self._predicted()
@@ -133,7 +137,7 @@ class Model(Saveable):
         evaluate = functools.partial(
             evaluate_on_worker, plan=plan, encoding=encoding, ragged=metadata.get("ragged", ()), judge=judge
         )
-        workers = Workers(num_proc, self.use_gpu, self._count_gpus)
+        workers = Workers(num_proc, self.use_gpu, self._count_gpus, libraries=self._libraries())
         return run_job(evaluate, source, workers, ShardOptions(columns, False, self.memory_limit))[0]
 
     def _predictor(self, source: Source, adds_columns: bool = True) -> Predictor:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
-from roundel._comm.process_sets import Refusal, natives
+from roundel._comm.process_sets import Refusal, natives, publish
 from roundel._core import data as core
 from roundel._data.holdings import LOADER_LIMIT
 from roundel._data.loader import Loader, rows_of_ranks
@@ -49,10 +49,12 @@ class Turn:
                 for worker in team.workers:
                     reseed(worker)
                     team.shown.rank = worker
+                    publish()
                     if (batch := turns.batch_of(self._passes, self.step, worker)).rows:
                         results.append(work(worker, batch))
             finally:
                 natives[0], team.shown.rank = world, team.workers.start
+                publish()
             return results
 
         label = ("validation" if turns.side else "training", self.step + 1)

@@ -5,11 +5,10 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch.utils.data import DistributedSampler
 
-from roundel._comm import collectives, state
-from roundel._comm.objects import allgather_object, broadcast_object
+from roundel._comm import state
+from roundel._comm.objects import allgather_object, allgather_plain, broadcast_object
 from roundel._fit.epochs import weight_of
 from roundel._frameworks.lightning.batch_rows import Counter
 
@@ -80,7 +79,7 @@ class Feed:
     def _even_out(self, batches: Iterator[tuple[Any, int]]) -> Iterator[Any]:
         while True:
             batch, rows = next(batches, (None, _ENDED))
-            everyone = collectives.allgather(np.array([rows]), name="lightning.rows").tolist()
+            everyone = allgather_plain(int(rows), "lightning.rows")
             if max(everyone) == _ENDED:
                 self._has_ended = True
                 return

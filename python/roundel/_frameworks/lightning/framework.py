@@ -45,6 +45,9 @@ class Recipe:
 class LightningFramework(ModuleFramework):
     package: str
 
+    def libraries(self) -> list[str]:
+        return [*super().libraries(), self.package]
+
     def load(self, contents: bytes, /) -> tuple[FitState, Saved]:
         return checkpoint.decode(contents)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from roundel._comm.objects import allgather_object
+from roundel._comm.objects import allgather_object, allgather_plain
 from roundel._frameworks.lightning.packages import Mixin, derive, find
 from roundel._frameworks.torch import stateful_metrics
 from roundel.torch._compiling import uncompiled
@@ -25,6 +25,12 @@ class _Part(NamedTuple):
     value: float
     weight: float
     state: Any = None  # of a torchmetrics object, for one batch
+
+
+class LoggedNumber(Mixin):
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """Every `log` calls this, and Lightning's search for tensors to move takes 3% of a small step."""
+        return self if args == (self.value.device,) and not kwargs else super().to(*args, **kwargs)
 
 
 class GlobalResults(Mixin):
@@ -62,6 +68,8 @@ class GlobalResults(Mixin):
 
     def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
         result, is_stand_in = self[key], self._rows == 0
+        if result.is_tensor and not isinstance(result, LoggedNumber):
+            result.__class__ = derive(self._package, LoggedNumber, f"{_MODULES}.result._ResultMetric")
         if result.is_tensor and is_stand_in:
             result.has_reset = not result.update_called
             return
@@ -79,7 +87,8 @@ class GlobalResults(Mixin):
     def settle(self, on_step: bool, module: Any, passenger: Any) -> Sequence[Any]:
         """Replace the step's or the epoch's values with global ones. Return each rank's `passenger`."""
         mine = self._take_step_parts() if on_step else self._epoch_parts()
-        by_rank, passengers = zip(*allgather_object((mine, passenger), "lightning.logged"), strict=True)
+        gather = allgather_object if any(part.state for part in mine.values()) else allgather_plain
+        by_rank, passengers = zip(*gather((mine, passenger), "lightning.logged"), strict=True)
         if any(parts.keys() != by_rank[0].keys() for parts in by_rank):
             self._adopt_missing(mine, module)
         for key in dict.fromkeys(key for parts in by_rank for key in parts):
@@ -131,7 +140,9 @@ class GlobalLogs(Mixin):
     def settle(self, on_step: bool, passenger: Any = None) -> Sequence[Any]:
         """Also agree on whether to stop. Return each rank's `passenger`, which saves it a collective."""
         trainer = self.trainer
-        shared = trainer._results.settle(on_step, trainer.lightning_module, (trainer.should_stop, passenger))
+        shared = trainer._results.settle(
+            on_step, trainer.lightning_module, (bool(trainer.should_stop), passenger)
+        )
         stops, passengers = zip(*shared, strict=True)
         trainer.should_stop = any(stops)
         return passengers

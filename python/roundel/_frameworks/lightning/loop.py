@@ -136,7 +136,7 @@ class LightningLoop(Mixin):
             return float(output["loss"] if isinstance(output, Mapping) else output)
 
         blame = functools.partial(culprits.describe, batch, rows, loss_of)
-        self._fit.check_loss(loss.detach().mean().item(), self._index + 1, blame)
+        self._fit.check_loss(_number(loss), self._index + 1, blame)
 
     def on_before_backward(self, trainer: Any, module: Any, loss: torch.Tensor) -> None:
         is_plain = module.automatic_optimization and getattr(trainer.precision_plugin, "scaler", None) is None
@@ -159,7 +159,7 @@ class LightningLoop(Mixin):
             self._seed(trainer)
         rows, own = trainer.strategy._share.rows, trainer.strategy._own_output
         if rows and own and (returned := own.get("loss")) is not None:
-            loss = returned.mean().item() * trainer.accumulate_grad_batches
+            loss = _number(returned) * trainer.accumulate_grad_batches
             self._fit.check_loss(loss, index + 1, functools.partial(culprits.describe, batch, rows, None))
             self._loss_sum += loss * rows
             self._rows += rows
@@ -229,6 +229,10 @@ class LightningLoop(Mixin):
                 loop_state.unstart_epoch(dumped)
 
         return self._keeper.encode(trainer, state, edit)
+
+
+def _number(loss: torch.Tensor) -> float:
+    return (loss.detach().mean() if loss.dim() else loss).item()
 
 
 def _is_over(trainer: Any) -> bool:
