@@ -1,7 +1,7 @@
 # Every target sets up what it needs: system packages, a virtual environment, and the extension, built in place.
 PYTHON ?= python3
 VENV ?= .venv
-TORCH_VERSIONS ?= 2.11.0 2.14.1
+VERSIONS ?= torch-2.11.0 torch-2.14.1 tensorflow-2.18.1 tensorflow-2.22.0 jax-0.6.2 jax-0.10.2
 OLDEST ?= .venv-oldest
 # Many tests wait for a deadline, so there is one process more than there are cores.
 JOBS ?= $(shell expr $$(nproc) + 1)
@@ -28,7 +28,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 PYTEST := -m pytest -n $(JOBS) --maxprocesses 4
 FOR_TESTS := python compiler openssl ccache googletest java sshd mpirun namespaces etcd
 
-.PHONY: build build-oldest demo test test-all test-cpp test-torch-versions dist check-packages bench lint format clean
+.PHONY: build build-oldest demo test test-all test-cpp test-versions dist check-packages bench lint format clean
 .PHONY: system-packages build-core build-tests build-sanitized sanitize sanitize-address sanitize-thread fuzz chaos soak docs
 
 system-packages:
@@ -144,8 +144,8 @@ chaos: build
 soak: build
 	SOAK_COLLECTIVES=1000000 $(BIN)/python -m pytest tests/python/faults/test_endurance.py
 
-test-torch-versions: $(VENV)/.requirements
-	scripts/check-torch-versions $(TORCH_VERSIONS)
+test-versions: $(VENV)/.requirements
+	scripts/check-versions $(VERSIONS)
 
 dist: $(VENV)/.requirements
 	scripts/make-dist
@@ -155,12 +155,12 @@ check-packages: dist
 	scripts/check-install
 	scripts/check-cpp-package
 
-bench: build build-oldest
+bench: build build-oldest $(VENV)/.models
 	@scripts/require java sshd namespaces etcd benchmark
 	scripts/install-peers
 	cmake -S . -B build/bench -G Ninja -DCMAKE_BUILD_TYPE=Release -DROUNDEL_BENCHMARKS=ON \
 	  -DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE)
-	cmake --build build/bench --target roundel_kernels roundel_projection
+	cmake --build build/bench --target roundel_crowd roundel_kernels roundel_projection
 	$(BIN)/python benchmarks/run.py --oldest $(OLDEST) $(BENCH_ARGS)
 
 lint: build build/cpp/build.ninja

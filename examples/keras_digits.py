@@ -1,4 +1,4 @@
-"""Train a Keras model on scikit-learn's digits in two processes. KERAS_BACKEND is torch or tensorflow."""
+"""Train a Keras model on scikit-learn's digits in two processes. It runs on any KERAS_BACKEND."""
 
 import keras
 import numpy as np

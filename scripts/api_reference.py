@@ -26,6 +26,7 @@ PAGE = ROOT / "docs" / "api.md"
 
 # A name is described in the first module that has it. The others follow these, in alphabetical order.
 FIRST = """roundel roundel.torch roundel.numpy roundel.keras roundel.keras.callbacks roundel.lightning
+    roundel.tensorflow roundel.jax
     roundel.spark roundel.spark.torch roundel.spark.lightning roundel.spark.keras roundel.spark.common.store
     roundel.spark.common.backend roundel.ray roundel.vineyard""".split()  # noqa: SIM905
 # Each is the other's twin for a package that the development environment lacks.
@@ -34,6 +35,7 @@ TWINS = {"roundel.pytorch_lightning": "roundel.lightning"}
 RETURNED = {
     "Shard.loader": "roundel._data.loader:Loader",
     "roundel.torch.DistributedOptimizer": "roundel.torch._optimizer:Distributed",
+    "roundel.tensorflow.DistributedGradientTape": "roundel.tensorflow._tape:DistributedTape",
     "RayMLDataset.from_spark": "roundel.ray._ml_dataset.dataset:MLDataset",
     "dataset.to_torch": "roundel.ray._ml_dataset.torch:TorchMLDataset",
     "torch_dataset.get_shard": "roundel.ray._ml_dataset.torch:TorchShard",
@@ -203,7 +205,7 @@ def _own_bases(cls: type[Any]) -> list[type[Any]]:
 def _function_of(value: Any) -> Any:
     """Return the plain function behind a method, a property or a decorated function, or None."""
     inner = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
-    return inspect.unwrap(inner) if inspect.isfunction(inner) else None
+    return plain if inspect.isfunction(plain := inspect.unwrap(inner)) else None
 
 
 def _is_made(value: Any) -> bool:

@@ -29,7 +29,7 @@ FLAVOR_NAME = "roundel"
 
 _FILE = "model.zip"
 _NEEDS = {"TorchModel": ["torch"], "LightningModel": ["torch", "lightning"], "KerasModel": ["keras"]}
-_MAY_NEED = ("torch", "tensorflow", "torchmetrics", "transformers", "pytorch_lightning")
+_MAY_NEED = ("torch", "tensorflow", "jax", "torchmetrics", "transformers", "pytorch_lightning")
 _SCHEMAS_KEPT = 64
 
 

@@ -1,6 +1,7 @@
 """`roundel doctor`: what is installed, what would be used, and whether two ranks can work together."""
 
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import shutil
@@ -16,7 +17,7 @@ from roundel._engines.local.processes import Placement
 from roundel._job.resources import usable_cores
 from roundel._job.task import Task
 
-_FRAMEWORKS = ("torch", "lightning", "pytorch-lightning", "keras", "tensorflow")
+_FRAMEWORKS = ("torch", "lightning", "pytorch-lightning", "keras", "tensorflow", "jax")
 _ENGINES = ("pyspark", "ray", "vineyard")
 _PACKAGES = ("numpy", "pyarrow", "pandas", *_FRAMEWORKS, *_ENGINES, "roundel-horovod")
 _TRANSPORTS = {"shm": "shared memory", "tcp": "TCP"}
@@ -31,12 +32,22 @@ def main() -> int:
     return 0 if chosen else 1
 
 
+def _has(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
 def build_report() -> str:
     """What `horovodrun --check-build` shows, in the form that scripts search."""
     has_torch = _version("torch") is not None
     nccl = has_torch and bool(importlib.import_module("roundel.torch").nccl_built())
     sections = {
-        "Frameworks": {"PyTorch": has_torch, "Keras": _version("keras") is not None, "NumPy": True},
+        "Frameworks": {
+            "TensorFlow": _has("tensorflow"),
+            "PyTorch": has_torch,
+            "JAX": _has("jax"),
+            "Keras": _has("keras"),
+            "NumPy": True,
+        },
         "Controllers": {"MPI": False, "Gloo": True},
         "Tensor Operations": {"Shared memory": True, "TCP": True, "NCCL": nccl, "MPI": False, "Gloo": True},
     }

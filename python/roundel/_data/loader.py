@@ -13,8 +13,8 @@ import numpy.typing as npt
 from roundel._core import data as core
 from roundel._data.casts import dtype_name, is_integer
 from roundel._data.contents import Contents
-from roundel._data.destinations import Destination, array_maker, check_format
-from roundel._data.layout import Planner, Request
+from roundel._data.destinations import ADOPTING, Adopter, Destination, array_maker, check_format
+from roundel._data.layout import Output, Planner, Request
 from roundel._data.schema import Columns
 from roundel._data.transforms import BatchTransform, RowTransform, Transforms
 
@@ -83,7 +83,8 @@ class Loader:
 
         dtypes = {name: dtype_name(dtype) for name, dtype in _by_output("dtypes", dtypes).items()}
         check_format(format, list(dtypes.values()))
-        self._destination = None if device is None else Destination(device, format)
+        self._destination: Any = None if device is None else Destination(device, format)
+        adopter = Adopter(format) if format in ADOPTING else None
         request = Request(
             columns,
             dtypes,
@@ -101,6 +102,8 @@ class Loader:
             padding = {} if row_transform else request.pad
             before = replace(request, dtypes={}, shapes={}, pad=padding, strings=True, coded=coded)
         outputs = Planner(contents.schema, contents.profiles, sum(self._counts), before).outputs()
+        if adopter and not is_transformed:
+            outputs = _as_held(outputs, adopter, contents, before)
         self._transforms = None
         if is_transformed:
             self._transforms = Transforms(
@@ -109,6 +112,7 @@ class Loader:
 
         pinned = self._destination is not None and self._destination.is_gpu and not is_transformed
         self._maker = array_maker("numpy" if row_transform else format, pinned)
+        self._destination = adopter or self._destination
         self._entries = [output.entry() for output in outputs]
         self._rows = contents.packed(outputs)
         self._next = (0, 0)  # The epoch and the step at which the next iterator starts.
@@ -212,6 +216,17 @@ class Loader:
     def rows_by_step(self) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]:
         """The rows in each step's batch on this rank, and on all ranks together."""
         return rows_of_ranks(self, [self._rank]), rows_of_ranks(self, range(len(self._counts)))
+
+
+def _as_held(outputs: list[Output], adopter: Adopter, contents: Contents, request: Request) -> list[Output]:
+    """Plan the types that the library would narrow to, so that an integer which changes is refused."""
+    narrowed = {each.name: held for each in outputs if (held := adopter.held_as(each.dtype)) != each.dtype}
+    if asked := [name for name in narrowed if name in request.dtypes]:
+        raise ValueError(
+            f"dtypes has {request.dtypes[asked[0]]} for {asked[0]!r}, which needs jax_enable_x64"
+        )
+    request = replace(request, dtypes={**request.dtypes, **narrowed})
+    return Planner(contents.schema, contents.profiles, sum(contents.counts), request).outputs()
 
 
 def rows_of_ranks(loader: Loader, ranks: Iterable[int]) -> npt.NDArray[np.int64]:

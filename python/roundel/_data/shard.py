@@ -172,7 +172,7 @@ class Shard:
             seed: With the epoch, decides that order. By default one is drawn.
             drop_last: Take only full batches, as many as the smallest shard has.
             fill_null: What stands in for nulls: one value, or a dict by column. Without it they are an error.
-            format: "torch" or "numpy".
+            format: "torch", "numpy", "jax" or "tensorflow". With the last two, `transform` gets NumPy arrays.
             pad: The value that pads each ragged output, in place of 0. An output named here comes with its
                 lengths even if they are all equal.
             transform: Called with each batch, in which strings are lists; the loader yields what it returns.

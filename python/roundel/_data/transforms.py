@@ -1,5 +1,6 @@
 """The user's functions on rows and on batches, and the dtypes and shapes that are taken after them."""
 
+import importlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -153,4 +154,6 @@ class Transforms:
             value if is_numpy else (value.double() if value.is_floating_point() else value).numpy(force=True)
         )
         check_cast(what, Profile.of_array(pa.array(plain.ravel())), dtype, self._request.cast_hint)
+        if is_numpy and dtype == "bfloat16":  # on its way to JAX or TensorFlow, which bring this package
+            return value.astype(importlib.import_module("ml_dtypes").bfloat16)
         return value.astype(dtype) if is_numpy else value.to(getattr(import_torch(), dtype))

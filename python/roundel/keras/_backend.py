@@ -1,4 +1,4 @@
-"""The bridge to the backend that Keras uses. The other backend is never imported."""
+"""The bridge to the backend that Keras uses. The other backends are never imported."""
 
 import keras
 
@@ -18,8 +18,14 @@ elif NAME == "tensorflow":
     from roundel.keras._tensorflow import TensorFlowBridge
 
     bridge = TensorFlowBridge()
+elif NAME == "jax":
+    if int(keras.__version__.split(".")[1]) < 12:
+        raise ImportError(f"on JAX, Roundel needs Keras 3.12 or newer, not {keras.__version__}")
+    from roundel.keras._jax import JaxBridge
+
+    bridge = JaxBridge()
 else:
     raise ImportError(
-        f"Roundel works with Keras's torch and tensorflow backends, not with {NAME}: "
+        f"Roundel works with Keras's torch, tensorflow and jax backends, not with {NAME}: "
         "set KERAS_BACKEND before importing Keras"
     )

@@ -1,47 +1,54 @@
 """What Roundel needs from a Keras backend."""
 
+import abc
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from roundel._comm.calls import Call
+from roundel._comm.process_sets import ProcessSet
 
 
-class Rows(NamedTuple):
-    """A sparse gradient: `values[i]` belongs to row `indices[i]` of its variable."""
+class Bridge(abc.ABC):
+    @abc.abstractmethod
+    def run(self, call: Call, is_weighted: bool = False) -> list[Any]:
+        """Return the call's tensors, also from within a compiled step.
 
-    indices: Any
-    values: Any
-
-
-Exchange = Callable[[list[Any]], list[Any]]
-
-
-class Bridge(Protocol):
-    """An array here is what the collectives take: a torch tensor, or a NumPy array."""
-
-    def exchange(self, function: Exchange, tensors: Sequence[Any], shapes: Sequence[Any]) -> list[Any]:
-        """Apply `function` to the tensors as arrays, also from within a compiled step.
-
-        Each result has its tensor's dtype, and the given shape, in which None is any length.
+        If it `is_weighted`, a graph takes the weight that holds when it runs, and not the call's.
         """
 
-    def is_tracing(self) -> bool:
-        """Return whether the calling code runs once, to record a graph for all steps."""
+    def settle(self, present: list[bool], counts: Any) -> list[bool]:
+        """Return which gradients any rank has, given this rank's, and their `counts` over the ranks."""
+        return [here or count > 0 for here, count in zip(present, counts.tolist(), strict=True)]
+
+    def size_of(self, members: ProcessSet, like: Any) -> Any:
+        """Return the number of members, to divide `like` by."""
+        return float(members.size() or 1)
 
     def outside_graph(self) -> contextlib.AbstractContextManager[Any]:
         """Return a context in which variables can be made."""
+        return contextlib.nullcontext()
 
     def zeros(self, variable: Any) -> Any:
         """Return a dense gradient of zeros."""
+        return keras.ops.zeros(variable.shape, variable.dtype)
 
     def flags(self, values: list[bool], beside: Any) -> Any:
-        """Return the values as an array of float32, where the array `beside` is."""
+        """Return the values as a tensor of float32, where the tensor `beside` is."""
+        return keras.ops.convert_to_tensor(values, "float32")
 
-    def rows_of(self, gradient: Any) -> Rows | None:
-        """Return a gradient's rows, or None if it is dense."""
+    def is_sparse(self, gradient: Any) -> bool:
+        """Return whether it is for `reduce_sparse`. Only TensorFlow's layers make such gradients."""
+        return False
 
-    def from_rows(self, rows: Rows, like: Any) -> Any: ...
+    def reduce_sparse(self, gradients: Sequence[Any], call: Call, is_weighted: bool) -> list[Any]:
+        raise NotImplementedError
 
-    def dense(self, gradient: Any) -> Any: ...
+    def dense(self, gradient: Any) -> Any:
+        return gradient
 
     def builds(self) -> tuple[bool, bool, int]:
         """Return whether the backend was built for CUDA and for ROCm, and the version of its NCCL or 0."""
+        return False, False, 0

@@ -2,17 +2,16 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import keras
 
-from roundel._comm import collectives
-from roundel._comm.calls import run
-from roundel._comm.collectives import broadcast_call
-from roundel._comm.compression import Compression, Compressor
+from roundel._comm.calls import Call, Kind
+from roundel._comm.collectives import broadcast_call, reducescatter_call
+from roundel._comm.compression import Compression, Compressor, compressed
 from roundel._comm.objects import allgather_object
-from roundel._comm.ops import Average, Sum
+from roundel._comm.ops import Average, Sum, choose_op
 from roundel._comm.process_sets import ProcessSet, global_process_set
 from roundel.keras._backend import bridge
 
@@ -34,22 +33,23 @@ def allreduce(
             raise ValueError("give either op or average, not both")
         op = Average if average else Sum
     scales = prescale_factor, postscale_factor
-    return _apply(lambda array: collectives.allreduce(array, None, name, compression, op, *scales), value)
+    op = choose_op(op, None, global_process_set)
+    return _apply(Call(Kind.ALLREDUCE, [value], name, global_process_set, False, op, *scales), compression)
 
 
 def allgather(value: Any, name: str | None = None) -> Any:
     """Return the ranks' values, joined along the first dimension in rank order. Only it may differ."""
-    return _apply(lambda array: collectives.allgather(array, name), value, keeps_rows=False)
+    return _apply(Call(Kind.ALLGATHER, [value], name))
 
 
 def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
     """Return the root's value as a tensor."""
-    return _apply(lambda array: collectives.broadcast(array, root_rank, name), value)
+    return _apply(broadcast_call([value], root_rank, name, global_process_set, in_place=False))
 
 
 def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any:
     """Reduce the ranks' values, and return this rank's part of the first dimension."""
-    return _apply(lambda array: collectives.reducescatter(array, name=name, op=op), value, keeps_rows=False)
+    return _apply(reducescatter_call([value], name, op, global_process_set, 1.0, 1.0))
 
 
 def broadcast_variables(
@@ -58,12 +58,11 @@ def broadcast_variables(
     """Give the variables the root's values. They are matched by position."""
     variables = list(variables)
 
-    def send(arrays: list[Any]) -> list[Any]:
-        return run(broadcast_call(arrays, root_rank, "keras.variables", process_set, in_place=False)).tensors
-
     def deliver(group: list[Any]) -> None:
         tensors = [keras.ops.stop_gradient(keras.ops.convert_to_tensor(variable)) for variable in group]
-        received = bridge.exchange(send, tensors, [variable.shape for variable in group])
+        received = bridge.run(
+            broadcast_call(tensors, root_rank, "keras.variables", process_set, in_place=False)
+        )
         for variable, value in zip(group, received, strict=True):
             variable.assign(value)
 
@@ -102,7 +101,6 @@ def state_of(model: Any) -> list[Any]:
     return [*model.weights, *optimizer.variables]
 
 
-def _apply(collective: Callable[[Any], Any], value: Any, keeps_rows: bool = True) -> Any:
-    tensor = bridge.dense(keras.ops.convert_to_tensor(value))
-    shape = tensor.shape if keeps_rows else (None, *tensor.shape[1:])
-    return bridge.exchange(lambda arrays: [collective(arrays[0])], [tensor], [shape])[0]
+def _apply(call: Call, compression: Compressor = Compression.none) -> Any:
+    tensor = bridge.dense(keras.ops.convert_to_tensor(call.tensors[0]))
+    return compressed(call._replace(tensors=[tensor]), compression, bridge.run)[0]

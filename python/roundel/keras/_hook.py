@@ -1,4 +1,4 @@
-"""What makes an optimizer distributed: a hook in place of its `apply`, which both backends reach.
+"""What makes an optimizer distributed: a hook in place of its `apply`, which every backend reaches.
 
 The optimizer keeps its class, so a model saved with it loads in plain Keras.
 """
@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from roundel.keras._backend import bridge
+from roundel.keras._backend import NAME, bridge
 from roundel.keras._reducer import Reducer
 
 
@@ -23,7 +23,10 @@ class Hook:
         self.local_layers: list[Any] = []
         self.local_variables: list[Any] = []
         self.was_reached = False
-        self._accumulator = _Accumulator(passes, averages_passes) if passes > 1 else None
+        self._passes, self._factor = passes, 1
+        self._accumulator = _Accumulator(passes, averages_passes) if passes > 1 and NAME != "jax" else None
+        if NAME == "jax" and not averages_passes:
+            self._factor = passes
         self._scales_local = scales_local
         self._is_applying = False
 
@@ -34,7 +37,27 @@ class Hook:
             register_local_var=self.local_variables.append,
             _roundel_hook=self,
         )
+        if NAME == "jax":
+            self._attach_stateless(optimizer)
         _follow_into_loss_scaling()
+
+    def _attach_stateless(self, optimizer: Any) -> None:
+        """A jitted step keeps no variables but the optimizer's, so Keras itself accumulates the passes."""
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        if self._passes > 1 and inner.gradient_accumulation_steps != self._passes:
+            if inner.built:
+                raise ValueError("on JAX, backward_passes_per_step needs an optimizer that is not built yet")
+            inner.gradient_accumulation_steps = self._passes
+        if inner is not optimizer:  # this one looks for an overflow before anything calls `apply`
+            vars(optimizer)["stateless_apply"] = functools.partial(self._apply_stateless, optimizer)
+
+    def _apply_stateless(self, optimizer: Any, state: Any, grads: Sequence[Any], values: Any) -> Any:
+        self.was_reached = self._is_applying = True
+        try:
+            reduced = self._reduce(grads, optimizer._trainable_variables)
+            return type(optimizer).stateless_apply(optimizer, state, reduced, values)
+        finally:
+            self._is_applying = False
 
     def local_ids(self) -> set[int]:
         """Return `identity` of each variable that differs between ranks."""
@@ -64,14 +87,19 @@ class Hook:
             self._is_applying = False
 
     def _reduce(self, gradients: Sequence[Any], variables: list[Any]) -> list[Any]:
+        if self._factor != 1:
+            gradients = [None if each is None else each * self._factor for each in gradients]
         if not (local := self.local_ids()):
             return self.reducer.reduce(gradients, variables)
         shared = [i for i, variable in enumerate(variables) if identity(variable) not in local]
         results = self.reducer.reduce([gradients[i] for i in shared], [variables[i] for i in shared])
-        reduced, divisor = dict(zip(shared, results, strict=True)), self.reducer.size()
+        reduced, members = dict(zip(shared, results, strict=True)), self.reducer.call.process_set
+        divides = self._scales_local and not self.reducer.is_alone()
         for i, gradient in enumerate(gradients):
             if i not in reduced and gradient is not None:
-                reduced[i] = keras.ops.divide(gradient, float(divisor)) if self._scales_local else gradient
+                reduced[i] = (
+                    keras.ops.divide(gradient, bridge.size_of(members, gradient)) if divides else gradient
+                )
         return [reduced.get(i) for i in range(len(gradients))]
 
 
@@ -122,7 +150,8 @@ def hook_of(optimizer: Any) -> Hook | None:
 
 def identity(variable: Any) -> int:
     """Return the same number for a Keras variable and for the backend's variable in it."""
-    return id(variable._value if isinstance(variable, keras.Variable) else variable)
+    is_wrapper = isinstance(variable, keras.Variable) and NAME != "jax"  # there each step makes a new array
+    return id(variable._value if is_wrapper else variable)
 
 
 @functools.cache

@@ -51,7 +51,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         super().set_model(model)
         # With a GPU, Keras turns XLA on unasked. This runs before fit makes its training function.
         hook = hook_of(getattr(model, "optimizer", None))
-        if _backend.NAME == "tensorflow" and hook and model.jit_compile and hook.reducer.size() > 1:
+        if _backend.NAME == "tensorflow" and hook and model.jit_compile and not hook.reducer.is_alone():
             warnings.warn("XLA cannot compile a collective, so jit_compile is now False", stacklevel=2)
             model.jit_compile, model.train_function = False, None
 

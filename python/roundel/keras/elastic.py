@@ -33,11 +33,15 @@ class KerasState(ObjectState):
 
     def save(self) -> None:
         """Keep a copy in memory."""
+        if NAME == "jax":  # during an epoch, Keras holds the values apart from the variables
+            _sync(self.model)
         self._saved_variables = [np.array(keras.ops.convert_to_numpy(each)) for each in self._variables()]
         super().save()
 
     def restore(self) -> None:
         """Go back to the last copy."""
+        if NAME == "jax":
+            self.model._jax_state = None
         for variable, value in zip(self._variables(), self._saved_variables, strict=True):
             variable.assign(value)
         super().restore()
@@ -53,6 +57,10 @@ class KerasState(ObjectState):
 
     def _variables(self) -> list[Any]:
         return [*self.model.weights, *(() if self.optimizer is None else self.optimizer.variables)]
+
+
+def _sync(model: Any) -> None:
+    (getattr(model, "state_sync", None) or model.jax_state_sync)()
 
 
 class CommitStateCallback(keras.callbacks.Callback):
@@ -94,8 +102,11 @@ class UpdateBatchStateCallback(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         self.state.batch = 0
 
-    def _skip(self, batches: Any) -> dict[str, Any]:
-        self.model.train_function = self._train
+    def _skip(self, *given: Any) -> Any:
+        self.model.train_function, batches = self._train, given[-1]
+        if NAME == "jax":
+            next(batches)
+            return {}, given[0]
         for _ in range(self.model.steps_per_execution if NAME == "tensorflow" else 0):
             batches.get_next_as_optional()
         return {}

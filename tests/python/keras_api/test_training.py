@@ -74,7 +74,14 @@ def apply(optimizer, gradients_by_step, variables=None):
     """Return the variables after plain SGD steps at rate 1, from zeros."""
     variables = variables or [keras.Variable(np.zeros(2, "float32")) for _ in gradients_by_step[0]]
     for gradients in gradients_by_step:
-        optimizer.apply([None if g is None else keras.ops.full((2,), float(g)) for g in gradients], variables)
+        grads = [None if g is None else keras.ops.full((2,), float(g)) for g in gradients]
+        if BACKEND == "jax" and hasattr(optimizer, "inner_optimizer"):  # Keras has no other way there
+            optimizer.built or optimizer.build(variables)
+            state, values = ([each.value for each in group] for group in (optimizer.variables, variables))
+            values, state = optimizer.stateless_apply(state, grads, values)
+            list(map(keras.Variable.assign, [*variables, *optimizer.variables], [*values, *state]))
+        else:
+            optimizer.apply(grads, variables)
     return [-float(array(variable)[0]) for variable in variables]
 
 
@@ -87,10 +94,11 @@ def test_the_optimizers_arguments():
         assert apply(wrapped(), [[g]]) == [1.5]
         assert apply(wrapped(op=hvd.Sum, name="summed", groups=2), [[g]]) == [3]
         assert apply(wrapped(compression=hvd.Compression.fp16), [[1 + 2**-12]]) == [1]
+        assert apply(wrapped(compression=hvd.Compression.bf16), [[1 + 2**-9]]) == [1]
         assert apply(wrapped(backward_passes_per_step=2), [[g], [2 * g], [100]]) == [4.5]
         averaged = wrapped(backward_passes_per_step=2, average_aggregated_gradients=True)
         assert apply(averaged, [[g]] * 4) == [3]
-        assert int(array(averaged.iterations)) == 4
+        assert int(array(averaged.iterations)) == (2 if BACKEND == "jax" else 4)
 
         # User case 22. Weight decay shows that a variable without any gradient is left alone.
         ones = [keras.Variable(np.ones(2, "float32")) for _ in range(3)]
@@ -174,6 +182,10 @@ def test_collectives_and_broadcasts():
 
 def test_warm_up_then_a_schedule_with_momentum_correction():
     def script(rank):
+        class Noting(keras.callbacks.Callback):
+            def on_train_batch_end(self, batch, logs=None):
+                rates.append(rate_of(self.model))
+
         rates = []
         model = keras.Sequential(
             [keras.Input((1,)), keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")]
@@ -183,9 +195,7 @@ def test_warm_up_then_a_schedule_with_momentum_correction():
             hvd.callbacks.LearningRateWarmupCallback(0.8, warmup_epochs=2),
             hvd.callbacks.LearningRateScheduleCallback(0.8, 0.5, start_epoch=2, end_epoch=4),
             hvd.callbacks.LearningRateScheduleCallback(0.8, lambda epoch: 1 / epoch, 4, staircase=False),
-            keras.callbacks.LambdaCallback(
-                on_train_batch_end=lambda batch, logs: rates.append(rate_of(model))
-            ),
+            Noting(),
         ]
         history = model.fit(np.ones((2, 1)), np.ones((2, 1)), 1, 5, 0, callbacks).history
         return rates, history["lr"], flat(model.get_weights())[0]
@@ -257,5 +267,3 @@ def test_each_of_horovods_paths_has_its_own_order_of_arguments():
     with pytest.raises(ValueError, match="DistributedOptimizer already"):
         hvd.DistributedOptimizer(with_tensorflow.DistributedOptimizer(sgd()))
     assert with_tensorflow.elastic.KerasState is hvd.elastic.KerasState
-    with pytest.raises(AttributeError, match=r"horovod\.tensorflow\.keras"):
-        horovod.tensorflow.DistributedGradientTape  # noqa: B018

@@ -105,6 +105,7 @@ def _warm_python(program):
 
 
 def _run(command, program, folder, warm, variables):
+    warm = warm and not re.search("^import (tensorflow|jax)", program, re.MULTILINE)
     python, scripts = _warm_python(program) if warm else sys.executable, os.path.dirname(sys.executable)
     path = os.pathsep.join([os.path.dirname(python), scripts, os.environ["PATH"]])
     env = os.environ | {"PATH": path, "PYSPARK_PYTHON": python} | variables

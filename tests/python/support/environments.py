@@ -5,6 +5,7 @@ oldest that Roundel supports, with RayDP and Vineyard. Nothing here looks at wha
 missing package fails its tests.
 """
 
+import os
 import sys
 from fnmatch import fnmatch
 from pathlib import Path
@@ -18,13 +19,15 @@ OLDEST_ONLY = ["engines/raydp", "engines/vineyard"]
 MAIN_ONLY = [
     "engines/connect",  # Spark 4
     "engines/dask",
-    "frameworks/keras_on_tensorflow",  # TensorFlow and scikit-learn
+    "frameworks/test_other_backends.py",  # TensorFlow, JAX and scikit-learn
     "fit/test_object_store.py",  # moto and s3fs
     "data/test_tables.py",  # deltalake, pyiceberg and datasets
     "fit/test_hugging_face.py",
     "fit/test_mlflow.py",
     *("fit/test_demo.py", "fit/test_examples.py", "data/test_steps.py"),  # scikit-learn
 ]
+# These run in a process of their own, on that backend, which frameworks/test_other_backends.py starts.
+BY_BACKEND = {"tensorflow_api": "tensorflow", "jax_api": "jax"}
 
 
 def pytest_addoption(parser):
@@ -44,7 +47,10 @@ def _among(path, patterns):
 
 
 def pytest_ignore_collect(collection_path, config):
-    return _among(collection_path, MAIN_ONLY if config.getoption("oldest") else OLDEST_ONLY) or None
+    others = [folder for folder, backend in BY_BACKEND.items() if backend != os.environ.get("KERAS_BACKEND")]
+    return (
+        _among(collection_path, others + (MAIN_ONLY if config.getoption("oldest") else OLDEST_ONLY)) or None
+    )
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m reads the markers

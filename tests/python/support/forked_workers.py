@@ -43,16 +43,21 @@ atexit.register(_running.close)
 
 def python(modules=TORCH, absent=""):
     """Return the path of a Python that has imported `modules`, and cannot import `absent`."""
+    if not absent and os.environ.get("KERAS_BACKEND", "torch") != "torch":  # such a run has no torch
+        modules, absent = (*KERAS, *(each for each in modules if "torch" not in each)), "torch"
     return _start(tuple(modules), absent)
 
 
 def use(monkeypatch, modules=TORCH, absent=""):
     """Give this test's local jobs workers that have imported `modules`, and cannot import `absent`."""
-    from roundel._engines.local.processes import python_command
+    from roundel._engines.local.agent_handles import python_command
 
     def command(_, module):
         return python_command(python(modules, absent), module)
 
+    monkeypatch.setenv(
+        "ROUNDEL_FORK", "0"
+    )  # Roundel's own server would be replaced for each test's variables
     monkeypatch.setattr("roundel._engines.local.crew.python_command", command)
 
 

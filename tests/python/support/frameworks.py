@@ -66,7 +66,7 @@ class Lightning(Torch):
 
 
 class Keras:
-    """On the backend that KERAS_BACKEND names. keras_backends runs the suite again for TensorFlow."""
+    """On the backend that KERAS_BACKEND names. test_other_backends.py runs the suite on the others."""
 
     FIGURES = ("loss", "mae")
 

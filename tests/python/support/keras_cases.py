@@ -193,7 +193,7 @@ def its_own_compile():
 def a_step_on_the_instance():
     model = mlp()
     model.train_step = types.MethodType(
-        lambda self, data: type(self).train_step(self, (data[0], -data[1])), model
+        lambda self, *given: type(self).train_step(self, *given[:-1], (given[-1][0], -given[-1][1])), model
     )
     return model
 
@@ -238,3 +238,7 @@ add(
     lambda: (CASES["use_ema"](), [callbacks.SwapEMAWeights(swap_on_epoch=True)]),
     resumes=False,
 )
+
+
+if keras.backend.backend() == "jax":  # there Keras's own fit refuses them, so jax_api/test_keras.py has them
+    del CASES["frozen after training"], CASES["a callback that freezes"]

@@ -8,7 +8,7 @@ import os
 from support import forked_workers
 
 BACKEND = os.environ.setdefault("KERAS_BACKEND", "torch")
-_OTHERS = {"torch": "tensorflow", "tensorflow": "torch"}
+_OTHERS = {"torch": "tensorflow", "tensorflow": "torch", "jax": "torch"}
 OTHER = _OTHERS[BACKEND]
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -19,7 +19,8 @@ def use(monkeypatch):
 
 
 def environment(folder, backend=BACKEND):
-    """Return the variables for a process on `backend`, in which the other framework is as good as absent."""
-    forked_workers.hide(_OTHERS[backend], folder)
+    """Return the variables for a process on `backend`, in which torch or TensorFlow cannot be imported."""
+    for other in {"torch", "tensorflow"} - {backend}:
+        forked_workers.hide(other, folder)
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     return os.environ | {"KERAS_BACKEND": backend, "PYTHONPATH": path}

@@ -35,7 +35,10 @@ class Died:
 def _zygote(preload):
     mine, theirs = socket.socketpair()
     script = Path(__file__).with_name("zygote.py")
-    command = [forked_workers.python(), "-P", script, str(theirs.fileno()), *preload]
+    if preload[:1] in (("tensorflow",), ("jax",)):  # in the place of torch
+        command = [sys.executable, "-P", script, str(theirs.fileno()), *preload]
+    else:
+        command = [forked_workers.python(), "-P", script, str(theirs.fileno()), "roundel.torch", *preload]
     process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
     theirs.close()
     atexit.register(process.wait)

@@ -37,7 +37,7 @@ class Sessions:
         """Return a session on `master` with these extra settings, starting it if need be."""
         if self._kind != (master, settings, remote):
             self.stop()
-            has_torch = os.environ.get("KERAS_BACKEND") != "tensorflow"
+            has_torch = os.environ.get("KERAS_BACKEND", "torch") == "torch"
             python = forked_workers.python(forked_workers.SPARK) if has_torch else sys.executable
             os.environ["PYSPARK_PYTHON"] = python
             try:

@@ -15,7 +15,6 @@ sys.path.insert(0, os.path.dirname(os.path.dirname(__file__)))
 import cloudpickle
 import pytest  # noqa: F401
 
-import roundel.torch  # noqa: F401
 from roundel._comm import state
 from roundel._comm.launch import Launch
 

@@ -34,8 +34,11 @@ class Choice:
         """Import Keras with this backend, or raise if this process has it with another."""
         os.environ.update(self.env)
         os.environ["KERAS_BACKEND"] = self.backend
-        if threads := os.environ.get("OMP_NUM_THREADS"):  # the worker's share; TensorFlow would take all
+        # This is the worker's share. TensorFlow and XLA would take all.
+        if threads := os.environ.get("OMP_NUM_THREADS"):
             os.environ.setdefault("TF_NUM_INTRAOP_THREADS", threads)
+            if self.backend == "jax":
+                os.environ.setdefault("NPROC", threads)
         import keras
 
         if (found := keras.backend.backend()) != self.backend:

@@ -35,6 +35,10 @@ class KerasFramework:
     frozen: Frozen
     batch_norms: Mapping[str, bool]  # by name, whether one row may give the layer enough values
 
+    def libraries(self) -> list[str]:
+        """Keras settles its backend as it is imported, and TensorFlow does not survive a fork."""
+        return []
+
     def count_gpus(self) -> int:
         return backend.gpus()
 

@@ -19,6 +19,7 @@ from roundel._frameworks.keras.backends import Step, backend
 from roundel._frameworks.keras.callbacks import Callbacks
 from roundel._frameworks.keras.figures import Figures, refuse_unsummable, summarize
 from roundel._frameworks.keras.learner import Learner
+from roundel._graphs.calls import own_errors
 from roundel.keras import DistributedOptimizer, broadcast_variables
 from roundel.keras._hook import hook_of
 
@@ -112,7 +113,7 @@ class KerasLoop:
     def _train(self, batch: Batch) -> dict[str, Any]:
         """Take a step, and return its logs."""
         data = self._learner.data_of(batch.data if batch.rows else self._stand_in)
-        self._hook.reducer.weight = batch.weight
+        self._hook.reducer.weigh(batch.weight)
         if batch.rows:
             logs = self._take(self._train_step, data)
             self._loss = self._figures.add(logs, batch.rows)
@@ -152,12 +153,8 @@ class KerasLoop:
         return self._figures.over_all_ranks()
 
     def _take(self, step: Step, data: tuple[Any, ...]) -> dict[str, Any]:
-        try:
+        with own_errors():
             return step(data)
-        except Exception:
-            if (failure := self._hook.reducer.failure) is not None:
-                raise failure from None  # as it was raised, so that a lost peer gets the blame
-            raise
 
     def _take_without_trace(self, data: tuple[Any, ...]) -> dict[str, Any]:
         """Only `train_step` knows how it updates, so a rank without rows takes it too, at weight 0."""
@@ -197,10 +194,8 @@ class KerasLoop:
             randomness.restore(self._saved["ranks"][rank()]["random"], self._model, self._gpu)
 
     def _resume_within_epoch(self, batch: Batch) -> None:
-        data, self._hook.reducer.weight = (
-            self._learner.data_of(batch.data if batch.rows else self._stand_in),
-            0.0,
-        )
+        data = self._learner.data_of(batch.data if batch.rows else self._stand_in)
+        self._hook.reducer.weigh(0.0)
         self._take(self._train_step, data)  # which makes the metrics' variables; all else is put back
         self._resume(again=True)
         own = self._saved["ranks"][rank()]

@@ -26,18 +26,24 @@ class VirtualLoop(KerasLoop):
         self._is_new = True
         self._seed = randomness.reseeder(model)
         self._gradients_of = backend.compiled(model, self._without_update, len(self._fit.plan.labels))
-        self._apply = backend.compiled(model, self._update, 1)
+        self._apply = backend.compiled(model, self._update, 0)
         self._test_step = backend.steps(model, len(self._fit.plan.labels))[1]
 
     def _without_update(self, data: tuple[Any, ...]) -> tuple[dict[str, Any], list[Any]]:
         optimizer, given = self._model.optimizer, []
+
+        def note_stateless(state: Any, grads: Any, values: Any) -> Any:
+            given.append((grads, None))
+            return values, state
+
         vars(optimizer)["apply"] = lambda grads, trainable_variables=None: given.append(
             (grads, trainable_variables)
         )
+        vars(optimizer)["stateless_apply"] = note_stateless
         try:
-            logs = self._model.train_step(data)
+            logs = backend.train_step(self._model, data)
         finally:
-            del vars(optimizer)["apply"]
+            del vars(optimizer)["apply"], vars(optimizer)["stateless_apply"]
         if len(given) != 1:
             raise InputError(
                 "with virtual_workers the model's train_step must apply self.optimizer exactly once"
@@ -62,8 +68,7 @@ class VirtualLoop(KerasLoop):
             (keras.ops.cast(each, self._variables[i].dtype), self._variables[i])
             for i, each in sorted(totals.items())
         ]
-        with backend.without_gradients():
-            self._model.optimizer.apply(*map(list, zip(*pairs, strict=True)))
+        backend.apply(self._model.optimizer, *map(list, zip(*pairs, strict=True)))
 
     def _train(self, batch: Batch) -> dict[str, Any]:
         turn: Any = batch.data

@@ -68,7 +68,7 @@ CASES = {
     "gradient_compression must be": lambda: {"gradient_compression": "fp16"},
     "backend_env must be a dict": lambda: {"backend_env": {"THREADS": 1}},
     "backend_env has 'A=B'": lambda: {"backend_env": {"A=B": "c"}},
-    "backend_env cannot change KERAS_BACKEND": lambda: {"backend_env": {"KERAS_BACKEND": "jax"}},
+    "backend_env cannot change KERAS_BACKEND": lambda: {"backend_env": {"KERAS_BACKEND": "numpy"}},
     "categorical_cols is not supported": lambda: {"categorical_cols": ["id"]},
 }
 

@@ -18,8 +18,8 @@ EPOCHS = 4
 CLOSE = {"rtol": 2e-4, "atol": 2e-5}
 FOR_WORKERS = {1: list(CASES), 2: [name for name in CASES if name not in FOR_ONE_WORKER]}
 RESUMED = [name for name in FOR_WORKERS[2] if name not in NOT_RESUMED]
-# TensorFlow takes a second to trace each model.
-SLOW = [pytest.mark.exhaustive] if keras_workers.BACKEND == "tensorflow" else []
+# TensorFlow and JAX take a second to trace each model.
+SLOW = [pytest.mark.exhaustive] if keras_workers.BACKEND != "torch" else []
 
 
 class Batches(keras.utils.PyDataset):

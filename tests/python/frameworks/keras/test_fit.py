@@ -125,11 +125,11 @@ def test_a_subclassed_model_is_fitted_saved_loaded_and_applied(tmp_path):
 
 
 def test_text_vectorization_on_a_string_column(tmp_path):
-    """User case 16. Keras has no string tensors on torch."""
+    """User case 16. Keras has no string tensors on torch and JAX."""
     rows = pd.DataFrame(
         {"text": ["good fine", "bad", "très good", "awful bad", ""] * 4, "y": [1, 0, 1, 0, 0] * 4}
     )
-    if BACKEND == "torch":
+    if BACKEND != "tensorflow":
         with pytest.raises(
             ValueError, match="'text' is a string, which Keras models take only on the tensorflow"
         ):
@@ -199,9 +199,11 @@ def test_all_ranks_judge_by_one_global_metric_and_stop_together(tmp_path):
 class OwnStep(keras.Model):
     """It keeps its figures in no metric."""
 
-    def train_step(self, data):
-        super().train_step(data)
-        return {"loss": self.metrics[0].result(), "label": keras.ops.mean(data[1])}
+    def train_step(self, *given):
+        taken, label = super().train_step(*given), keras.ops.mean(given[-1][1])
+        if len(given) == 2:  # JAX's step takes the state, and returns it
+            return {"loss": taken[0]["loss"], "label": label}, taken[1]
+        return {"loss": self.metrics[0].result(), "label": label}
 
 
 def test_dicts_an_own_step_and_a_stop_that_one_rank_asks_for():
