@@ -1,6 +1,7 @@
 """Time a float32 sum in place, called from Python.
 
-host     two ranks on one host, beside Gloo, Horovod and Open MPI
+host     two ranks on one host, beside Gloo, Horovod, DeepSpeed, Open MPI and MPICH
+halves   the same for float16 and bfloat16, beside float32
 tcp      two ranks on two test hosts, beside Gloo
 crowded  4 and 8 ranks on two cores, beside Gloo
 """
@@ -13,7 +14,7 @@ from collections.abc import Sequence
 from harness import RANKS
 from harness.lineup import Lineup, Teams, entries
 from harness.program import add_device_flag, confine, flags, log
-from harness.tables import Target, judged, micros, print_table, quotient, ratio
+from harness.tables import Target, judged, micros, print_table, ratio
 from harness.turns import race
 from support.hosts import Host, bridged_hosts, each_sending
 
@@ -55,8 +56,10 @@ def on_one_host(lineup: Lineup, options: argparse.Namespace) -> None:
         "Roundel": (roundel, "tensor"),
         "Gloo": (lineup.gloo(), "tensor"),
         "Horovod": (lineup.horovod(), "tensor"),
+        "DeepSpeed": (lineup.deepspeed(), "tensor"),
         "Roundel on an array": (roundel, "array"),
         "Open MPI": (lineup.openmpi(), "array"),
+        "MPICH": (lineup.mpich(), "array"),
     }
     tensors, arrays = [], []
     for size in options.sizes:
@@ -64,18 +67,38 @@ def on_one_host(lineup: Lineup, options: argparse.Namespace) -> None:
         over_horovod = Target("at least", 40) if size <= SMALL else None
         gloo = beside(times, "Gloo", over_horovod or Target("at least", 5))
         tensors.append(
-            [label(size), micros(times["Roundel"]), *gloo, *beside(times, "Horovod", over_horovod)]
+            [
+                label(size),
+                micros(times["Roundel"]),
+                *gloo,
+                *beside(times, "Horovod", over_horovod),
+                *beside(times, "DeepSpeed", NO_SLOWER),
+            ]
         )
 
-        ours, theirs = times["Roundel on an array"], times.get("Open MPI")
-        if size < SMALL:
-            verdict = Target("at most", 3, "x its time").verdict(quotient(ours, theirs))
-        else:
-            verdict = Target("at least", 1.5).verdict(quotient(theirs, ours))
-        arrays.append([label(size), micros(ours), micros(theirs), ratio(theirs, ours), verdict])
+        times["Roundel"] = times["Roundel on an array"]
+        open_mpi = beside(times, "Open MPI", NO_SLOWER if size < SMALL else Target("at least", 1.5))
+        arrays.append([label(size), micros(times["Roundel"]), *open_mpi, *beside(times, "MPICH", NO_SLOWER)])
     caption = f"Medians of {options.turns} turns. On a torch tensor:"
-    print_table(["Size", "Roundel, µs", *headings("Gloo"), *headings("Horovod")], tensors, caption)
-    print_table(["Size", "Roundel, µs", *headings("Open MPI")], arrays, "On a NumPy array:")
+    print_table(
+        ["Size", "Roundel, µs", *headings("Gloo"), *headings("Horovod"), *headings("DeepSpeed")],
+        tensors,
+        caption,
+    )
+    print_table(
+        ["Size", "Roundel, µs", *headings("Open MPI"), *headings("MPICH")], arrays, "On a NumPy array:"
+    )
+
+
+def halves(lineup: Lineup, options: argparse.Namespace) -> None:
+    roundel = lineup.roundel()
+    times = measure({kind: (roundel, kind) for kind in ("tensor", "float16", "bfloat16")}, MIB, options)
+    full = times.pop("tensor")
+    rows = [[kind, micros(time), *judged(time, full, Target("at most", 1.3))] for kind, time in times.items()]
+    caption = f"1 MiB of each. Medians of {options.turns} turns."
+    print_table(
+        ["Type", "µs", "Of float32's time", "Target"], [["float32", micros(full), "", ""], *rows], caption
+    )
 
 
 def over_tcp(lineup: Lineup, options: argparse.Namespace) -> None:
@@ -124,7 +147,7 @@ def headings(peer: str) -> list[str]:
 
 
 def main() -> None:
-    layouts = {"host": on_one_host, "tcp": over_tcp, "crowded": crowded}
+    layouts = {"host": on_one_host, "halves": halves, "tcp": over_tcp, "crowded": crowded}
     parser = flags(
         __doc__,
         sizes=(SIZES, [4, MIB]),

@@ -20,7 +20,7 @@ from harness.turns import Turn, best_setting, medians, take_turns, timed
 from ranks.spark import start_spark
 from ranks.workloads import taxi
 
-OF_THE_FLOOR, OVER_HOROVOD = Target("at most", 1.3), Target("at least", 2)
+OF_THE_FLOOR, OVER_HOROVOD = Target("at most", 1.05), Target("at least", 2)
 WARM_UP_ROWS = 10_000
 
 

@@ -23,27 +23,8 @@ from harness.tables import Target, judged, micros, print_table
 from harness.turns import medians
 
 TARGET = Target("at most", 1.3)
-BACKENDS = ["torch", "tensorflow"]
+BACKENDS = ["torch", "tensorflow", "jax"]
 STEPS = 100  # in an epoch
-BATCH, ROW_SHAPE = 64, (28, 28, 1)
-
-
-def mnist() -> Any:
-    import keras
-    from keras import layers
-
-    first = [layers.Conv2D(10, 5), layers.MaxPooling2D(), layers.ReLU()]
-    second = [layers.Conv2D(20, 5), layers.SpatialDropout2D(0.5), layers.MaxPooling2D(), layers.ReLU()]
-    head = [layers.Flatten(), layers.Dense(50, activation="relu"), layers.Dropout(0.5), layers.Dense(10)]
-    model = keras.Sequential([keras.Input(ROW_SHAPE), *first, *second, *head])
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.SGD(1e-4, momentum=0.5), loss)
-    return model
-
-
-def make_rows(count: int) -> tuple[np.ndarray, np.ndarray]:
-    random = np.random.default_rng(0)
-    return random.random((count, *ROW_SHAPE), np.float32), random.integers(10, size=count)
 
 
 def measure(turns: int) -> dict[str, float]:
@@ -51,6 +32,7 @@ def measure(turns: int) -> dict[str, float]:
     import keras
 
     import roundel.keras as hvd
+    from ranks.keras_models import BATCH, make_rows, mnist
 
     def slowest(began: float) -> float:
         return max(hvd.allgather_object((time.perf_counter() - began) / STEPS))
@@ -67,7 +49,7 @@ def measure(turns: int) -> dict[str, float]:
 
     class Turns(keras.callbacks.Callback):
         def on_train_begin(self, logs: Any = None) -> None:
-            self.rival, self.rows, self.times = mnist(), make_rows(STEPS * BATCH), {}
+            self.rival, self.rows, self.times = mnist(), make_rows("mnist", STEPS * BATCH), {}
 
         def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
             if epoch > 1:  # the first of each warms up
@@ -79,7 +61,7 @@ def measure(turns: int) -> dict[str, float]:
         def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
             logs.update(self.times)
 
-    x, y = make_rows(RANKS * STEPS * BATCH)
+    x, y = make_rows("mnist", RANKS * STEPS * BATCH)
     model = mnist()
     fitted = roundel.KerasEstimator(
         model=model,
@@ -98,12 +80,12 @@ def measure(turns: int) -> dict[str, float]:
 
 
 def measure_on(backend: str, turns: int) -> dict[str, float]:
-    """Run `measure` in a new process, where Keras cannot spend seconds on importing the other framework."""
+    """Run `measure` in a new process, where Keras cannot spend seconds on importing the other frameworks."""
     # With one core for each rank, a second thread would only take it from the other.
-    env = dict.fromkeys(["OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"], "1")
+    env = dict.fromkeys(["OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "NPROC"], "1")
     with tempfile.TemporaryDirectory() as folder:
-        (other,) = set(BACKENDS) - {backend}
-        Path(folder, f"{other}.py").write_text("raise ImportError")
+        for other in set(BACKENDS) - {backend}:
+            Path(folder, f"{other}.py").write_text("raise ImportError")
         env |= {"KERAS_BACKEND": backend, "TF_CPP_MIN_LOG_LEVEL": "2", "PYTHONPATH": folder}
         command = [sys.executable, __file__, "--here", "--turns", str(turns)]
         return dict(json.loads(subprocess.check_output(command, env=os.environ | env).splitlines()[-1]))

@@ -19,7 +19,7 @@ from harness.tables import Target, judged, micros, print_table
 from harness.turns import medians, take_turns
 from ranks.workloads import WORKLOADS
 
-TARGET = Target("at most", 1.3)
+TARGET = Target("at most", 1.08)
 STEPS = 100  # in an epoch
 WORKLOAD = WORKLOADS["mnist"]
 BATCH, *ROW_SHAPE = WORKLOAD.batch_shape
@@ -109,7 +109,7 @@ def estimator(epochs: int) -> list[float]:
 
 
 def main() -> None:
-    options = flags(__doc__, turns=(3, 1), epochs=(5, 2)).parse_args()
+    options = flags(__doc__, turns=(5, 1), epochs=(5, 2)).parse_args()
     contenders = {"alone": lambda: alone(options.epochs), "ours": lambda: estimator(options.epochs)}
     turns = take_turns(contenders, options.turns)
     floor, ours = medians({name: np.ravel(epochs).tolist() for name, epochs in turns.items()}).values()

@@ -21,14 +21,21 @@ SCRIPTS = {
     "allreduce": ["allreduce.py", "host"],
     "allreduce_tcp": ["allreduce.py", "tcp"],
     "allreduce_crowded": ["allreduce.py", "crowded"],
+    "allreduce_halves": ["allreduce.py", "halves"],
     "idle": ["idle.py"],
     "step": ["step.py"],
+    "sharded": ["sharded.py"],
+    "step_delayed": ["step_delayed.py"],
+    "fine_tuning": ["fine_tuning.py"],
+    "start": ["start.py"],
+    "crowd": ["crowd.py"],
     "fit": ["fit.py"],
     "transform": ["transform.py"],
     "handoff": ["handoff.py"],
     "tenfold": ["tenfold.py"],
     "lightning_step": ["lightning_step.py"],
     "keras_step": ["keras_step.py"],
+    "graphs": ["graphs.py"],
     "raw_columns": ["raw_columns.py"],
     "loader": ["loader.py"],
     "spill": ["spill.py"],
@@ -89,6 +96,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", choices=names, default=names, help="with none, only redraw")
     parser.add_argument("--oldest", type=Path, default=ROOT / ".venv-oldest", help="the oldest environment")
     options = parser.parse_args()
+    os.environ.setdefault("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))  # the models are there
     for name in options.only:
         page.region(page.PAGE.read_text("utf-8"), name)  # a missing marker must not waste a run
     failed = [name for name in options.only if not run(name, options)]

@@ -22,13 +22,14 @@ import roundel.torch as hvd
 from harness.memory import with_peak
 from harness.program import flags
 from harness.tables import Target, figure, print_table, ratio
-from harness.turns import medians, take_turns, timed_epoch
+from harness.turns import medians, take_turns, timed, timed_epoch
 
 NAMES = [f"c{i}" for i in range(22)]
 ROW_BYTES = 4 * len(NAMES)
 BATCH = 1024
 NO_LIMIT = "1TB"
 CHUNK_ROWS = 10_000  # As Spark delivers them.
+FIRST_BATCH_TARGET = Target("at most", 1.5)
 PEAK_TARGET, RATE_TARGET, GROWTH_TARGET = Target("under", 1.5), Target("at least", 0.5), Target("under", 1.3)
 
 
@@ -141,6 +142,15 @@ def growth_row(tables: list[pa.Table], turns: int) -> list[str]:
     return [f"{len(tables[1]):,}", "Spill, pack and read a row", result, GROWTH_TARGET.verdict(large / small)]
 
 
+def first_batch_row(folder: Path, rows: int, turns: int) -> list[str]:
+    path = write_parquet(folder / "first.parquet", rows)
+    reading = timed(lambda: pq.read_table(path, use_threads=False))
+    ours = timed(lambda: next(iter(loader_of(roundel.Shard(path, memory_limit=rows * ROW_BYTES // 10)))))
+    theirs, first = medians(take_turns({"pyarrow": reading, "Roundel": ours}, turns)).values()
+    result = f"{figure(first)} s, {ratio(first, theirs)} pyarrow's time to read it on one thread"
+    return [f"{rows:,}", "The first batch from Parquet", result, FIRST_BATCH_TARGET.verdict(first / theirs)]
+
+
 def main() -> None:
     options = flags(__doc__, rows=(20_000_000, 200_000), turns=(5, 1)).parse_args()
     torch.set_num_threads(1)
@@ -152,6 +162,9 @@ def main() -> None:
         tables.append(pa.Table.from_batches(stream(rows)))
         results += rate_rows(tables[-1], options.turns)
     results.append(growth_row(tables, options.turns))
+    del tables
+    with tempfile.TemporaryDirectory() as folder:
+        results.append(first_batch_row(Path(folder), options.rows * 4 // 7, options.turns))
     print_table(["Rows", "What", "Result", "Target"], results, f"Rates are medians of {options.turns} turns.")
 
 

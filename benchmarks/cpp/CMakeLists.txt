@@ -3,7 +3,7 @@ if(NOT benchmark_FOUND)
   message(FATAL_ERROR "Google Benchmark is missing: install libbenchmark-dev (Debian) or google-benchmark-devel (Fedora).")
 endif()
 
-foreach(name kernels projection)
+foreach(name crowd kernels projection)
   add_executable(roundel_${name} ${name}.cpp)
   target_include_directories(roundel_${name} PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests/cpp)
   target_link_libraries(roundel_${name} PRIVATE roundel)

@@ -22,6 +22,8 @@ Teams = dict[str, Team]  # one library, by its setting; empty if it is absent
 PEERS_FOLDER = Path(os.environ.get("BENCH_PEERS") or ROOT / "build" / "peers").resolve()
 HOROVOD_CYCLES = ("1", "0.1", "0")  # in ms; the first is its default
 _NAMES = {"roundel": "Roundel", "gloo": "Gloo", "horovod": "Horovod", "openmpi": "Open MPI"}
+_NAMES |= {"mpich": "MPICH", "deepspeed": "DeepSpeed"}
+_NAMES |= {"roundel_alone": "Roundel", "tensorflow_own": "TensorFlow", "jax_own": "JAX"}
 _MPICH = ["mpirun", "-launcher", "fork", "-hosts", "127.0.0.1", "-np", str(RANKS)]
 _OPEN_MPI = ["mpirun", "--allow-run-as-root", "--host", f"localhost:{RANKS}", "-np", str(RANKS)]
 _TUNED = {"OMPI_MCA_coll_tuned_use_dynamic_rules": "1"}
@@ -48,6 +50,9 @@ class Lineup(contextlib.ExitStack):
     def roundel(self, size: int = RANKS, hosts: Sequence[Any] = (), **env: str) -> Teams:
         return self._by_hand("roundel", size, hosts, env | {"ROUNDEL_SECRET": secrets.token_hex()})
 
+    def of_framework(self, library: str, **env: str) -> Team:
+        return self._by_hand(library, RANKS, (), env | {"ROUNDEL_SECRET": secrets.token_hex()})["default"]
+
     def gloo(self, size: int = RANKS, hosts: Sequence[Any] = ()) -> Teams:
         if self._is_absent("gloo"):
             return {}
@@ -67,7 +72,18 @@ class Lineup(contextlib.ExitStack):
 
     def openmpi(self, algorithms: int = len(_OPEN_MPI_ALGORITHMS)) -> Teams:
         settings = dict(itertools.islice(_OPEN_MPI_ALGORITHMS.items(), algorithms))
-        return self._installed("openmpi", "openmpi", _OPEN_MPI, RANKS, settings)
+        return self._installed("openmpi", "mpi", _OPEN_MPI, RANKS, settings)
+
+    def mpich(self) -> Teams:
+        return self._installed("mpich", "mpi", _MPICH, RANKS, {"default": {}})
+
+    def deepspeed(self) -> Teams:
+        if self._is_absent("deepspeed"):
+            return {}
+        home = PEERS_FOLDER / "deepspeed"
+        env = {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": str(RANKS), "GLOO_SOCKET_IFNAME": "lo"}
+        env |= {"TORCH_EXTENSIONS_DIR": str(home / "extensions"), "PATH": f"{home}/bin:{os.environ['PATH']}"}
+        return self._by_hand("deepspeed", RANKS, (), env, str(home / "bin" / "python"))
 
     def print_notes(self) -> None:
         """Print the peers' versions, and the reason for each that is absent."""
@@ -85,12 +101,18 @@ class Lineup(contextlib.ExitStack):
         self._notes[peer] = f"{_NAMES[peer]} is absent: {reason}."
         return True
 
-    def _by_hand(self, library: str, size: int, hosts: Sequence[Any], env: Mapping[str, str]) -> Teams:
+    def _by_hand(
+        self,
+        library: str,
+        size: int,
+        hosts: Sequence[Any],
+        env: Mapping[str, str],
+        python: str = sys.executable,
+    ) -> Teams:
         address = hosts[0].address if hosts else "127.0.0.1"
         meeting = {"WORLD_SIZE": str(size), "MASTER_ADDR": address, "MASTER_PORT": str(next(_ports))}
         commands = [
-            [*(hosts[rank].command() if hosts else []), "env", f"RANK={rank}", sys.executable]
-            for rank in range(size)
+            [*(hosts[rank].command() if hosts else []), "env", f"RANK={rank}", python] for rank in range(size)
         ]
         return {"default": self._start(library, library, commands, size, {**env, **meeting}, polls=False)}
 

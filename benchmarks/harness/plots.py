@@ -12,6 +12,7 @@ from harness import page
 from harness.tables import ABSENT
 
 _COLOURS = {"Roundel": "#0072b2", "Gloo": "#e69f00", "Horovod": "#cc79a7", "Open MPI": "#009e73"}
+_COLOURS |= {"MPICH": "#56b4e9", "DeepSpeed": "#d55e00"}
 _OTHER_COLOUR = "#7f7f7f"
 # Text stays text, and nothing is random, so the files are small and change only with the figures.
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "roundel", "font.size": 10}
@@ -31,9 +32,10 @@ _HEADLINE = [
     *(
         _Bar(f"Allreduce of {size}", peer, "allreduce", size, f"Speed-up over {peer}")
         for size in ("4 B", "1 MiB", "64 MiB")
-        for peer in ("Gloo", "Horovod", "Open MPI")
+        for peer in ("Gloo", "Horovod", "Open MPI", "DeepSpeed")
     ),
     _Bar("A small network's step", "DDP on Gloo", "step", "taxi", "`DistributedOptimizer`'s speed-up"),
+    _Bar("Fine-tuning MiniLM", "Trainer", "fine_tuning", "", "Speed-up"),
     _Bar("Spark fit", "Horovod", "fit", "Horovod", "Ratio"),
     _Bar("Spark transform", "predict_batch_udf", "transform", "", "Speed-up"),
     _Bar("Ray fit", "Ray Train", "ray_data", "`fit`", "Ratio"),
@@ -60,7 +62,7 @@ def _note_absences(figure: Figure, text: str, regions: list[str]) -> None:
 
 
 def _headline(text: str) -> Figure:
-    figure = Figure(figsize=(8, 4.4), layout="constrained")
+    figure = Figure(figsize=(8, 5.4), layout="constrained")
     axes = figure.subplots()
     cells = [_cell(text, bar) for bar in _HEADLINE]
     values = [page.number(cell) or 1 for cell in cells]

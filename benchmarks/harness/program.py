@@ -8,7 +8,7 @@ from typing import Any
 
 from support import loopback
 
-PEERS = ["gloo", "horovod", "openmpi"]
+PEERS = ["gloo", "horovod", "openmpi", "mpich", "deepspeed"]
 ON_LOOPBACK = [sys.executable, loopback.__file__]
 
 

@@ -10,6 +10,7 @@ from torch import nn
 FEATURES = [f"f{i}" for i in range(21)]
 LABEL = "fare"
 BATCH, RATE = 64, 0.001
+VOCABULARY = 1_000_000
 
 
 def taxi() -> nn.Module:
@@ -31,6 +32,10 @@ def wide() -> nn.Module:
     return nn.Sequential(
         nn.Linear(1024, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 1)
     )
+
+
+def sparse() -> nn.Module:
+    return nn.Sequential(nn.Embedding(VOCABULARY, 16, sparse=True), nn.Flatten(), nn.Linear(8 * 16, 1))
 
 
 def adam(parameters: Iterable[nn.Parameter], lr: float) -> torch.optim.Optimizer:
@@ -69,6 +74,7 @@ class Workload:
     batch_shape: tuple[int, ...]
     optimizer: Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
     categories: int = 0
+    vocabulary: int = 0  # if the inputs are codes
 
 
 _SGD = functools.partial(torch.optim.SGD, lr=1e-4)
@@ -77,4 +83,7 @@ WORKLOADS = {
     "taxi": Workload(taxi, (BATCH, len(FEATURES)), functools.partial(adam, lr=1e-5)),
     "mnist": Workload(mnist, (BATCH, 1, 28, 28), functools.partial(_SGD, momentum=0.5), categories=10),
     "wide": Workload(wide, (BATCH, 1024), _SGD),
+    "wide, Adam": Workload(wide, (BATCH, 1024), functools.partial(torch.optim.Adam, lr=1e-5)),
+    "wide, fused Adam": Workload(wide, (BATCH, 1024), functools.partial(adam, lr=1e-5)),
+    "sparse": Workload(sparse, (BATCH, 8), _SGD, vocabulary=VOCABULARY),
 }
