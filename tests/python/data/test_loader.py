@@ -198,7 +198,7 @@ def test_a_state_that_cannot_hold_is_refused():
         ({"dtypes": {"id": "complex64"}}, ValueError, "not one of"),
         ({"dtypes": "float32"}, TypeError, "dtypes must be a dict"),
         ({"dtypes": {"id": "bfloat16"}, "format": "numpy"}, ValueError, "NumPy lacks"),
-        ({"format": "jax"}, ValueError, "'torch' or 'numpy'"),
+        ({"format": "cupy"}, ValueError, "'torch', 'numpy', 'jax' or 'tensorflow', not 'cupy'"),
         ({"device": "cpu", "format": "numpy"}, ValueError, "device needs format='torch'"),
         ({"transform": "upper"}, TypeError, "transform must be a function"),
     ],
