@@ -15,7 +15,7 @@ OVER_IDENTITY = Target("at most", 20, " µs")
 # With one core for each rank, a second thread would only take it from the other.
 COMMON = {"NPROC": "1", "TF_NUM_INTRAOP_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "3"}
 SETTINGS = {
-    "TensorFlow": {"default": {}, "no pool": {"TF_NUM_INTEROP_THREADS": "-1"}},
+    "TensorFlow": {"default": {}, "one thread": {"TF_NUM_INTEROP_THREADS": "1"}},
     "JAX": {"default": {}, "no dispatch thread": {"INLINE": "1"}},
 }
 

@@ -111,7 +111,15 @@ def _run(call: Call, node: str, is_ordered: bool, is_weighted: bool, by_site: bo
         inputs, results = list(op.inputs), op.outputs
     if execute.must_record_gradient():
         execute.record_gradient(_COLLECTIVE, inputs, attrs, results)
-    return Outcome(results[:-1], results[-1])
+    *outputs, counts = results
+    return Outcome(outputs if tf.executing_eagerly() or len(outputs) < 2 else _funnel(outputs, node), counts)
+
+
+def _funnel(tensors: list[Any], node: str) -> list[Any]:
+    """Each reader of an asynchronous operation becomes a task for the thread pool, so give it only one."""
+    passed = tf.identity_n(tensors, f"{node}_results")
+    passed[0].op._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+    return list(passed)
 
 
 def _add_node(call: Call, node: str, is_ordered: bool, by_site: bool, /, **arguments: Any) -> Any:
