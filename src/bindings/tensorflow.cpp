@@ -147,6 +147,7 @@ struct CollectiveKernel {
     GraphCall own = call;
     Request& request = own.request;
     const int count = api->input_count(context) - 1;
+    request.tensors.reserve(count);
     for (int i = 0; i < count; ++i) {
       Tensor& tensor = request.tensors.emplace_back(input_of(context, i));
       if (request.kind == Kind::kAllreduce || request.kind == Kind::kBroadcast)

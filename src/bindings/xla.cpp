@@ -23,6 +23,7 @@ constexpr int kToken = 17;
 
 std::vector<Tensor> tensors_in(const xla::Buffers& buffers) {
   std::vector<Tensor> tensors;
+  tensors.reserve(buffers.count);
   for (const xla::Buffer* buffer : std::span(buffers.items, buffers.count)) {
     if (buffer->dtype == kToken) continue;
     const auto code = static_cast<std::size_t>(std::ranges::find(kTypes, buffer->dtype) - kTypes.begin());
@@ -83,8 +84,9 @@ xla::Error* handle(xla::Frame* frame) {
     GraphCall call({text.data, text.size});
     if (!call.is_ordered) refuse_copies(*frame, call.request.name);
     call.request.tensors = tensors_in(frame->arguments);
-    std::vector<Tensor> outputs = tensors_in(frame->results);
-    for (std::size_t i = 0; i < outputs.size(); ++i) call.request.tensors.at(i).output = outputs[i].output;
+    // The results of these two are in the arguments' own buffers.
+    const bool is_in_place = call.request.kind == Kind::kAllreduce || call.request.kind == Kind::kBroadcast;
+    std::vector<Tensor> outputs = is_in_place ? std::vector<Tensor>() : tensors_in(frame->results);
 
     xla::WithFuture made;
     if (xla::Error* const error = api.new_future(&made)) return error;

@@ -126,7 +126,8 @@ def _lower(context: Any, *operands: Any, call: Call, is_weighted: bool, site: ob
     if tuple(module.platforms) != ("cpu",) or getattr(module.axis_context, "num_devices", 0) != 1:
         raise NotImplementedError("under jit a collective runs only on one CPU device; call it outside jit")
     _expect_programs(os.getpid())
-    rule = jax.ffi.ffi_lowering(_TARGET, has_side_effect=True)
+    in_place = {i: i for i in range(len(operands) * call.keeps_shape)}  # XLA copies one that is still needed
+    rule = jax.ffi.ffi_lowering(_TARGET, has_side_effect=True, operand_output_aliases=in_place)
     if call.name is not None:
         uses = module.cached_primitive_lowerings.setdefault(_TARGET, collections.Counter())
         uses[call.name] += 1
