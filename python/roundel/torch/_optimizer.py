@@ -14,7 +14,7 @@ import torch
 from roundel._comm.calls import Call, run
 from roundel._comm.collectives import allreduce
 from roundel._comm.compression import Compressor
-from roundel.torch import _scaler
+from roundel.torch import _fused, _scaler
 from roundel.torch._compiling import uncompiled, untraced
 from roundel.torch._devices import by_device
 from roundel.torch._gradients import Gradients
@@ -97,9 +97,9 @@ class Distributed(torch.optim.Optimizer):
 
     @untraced
     def _update(self, closure: Callable[[], Any] | None, *args: Any, **kwargs: Any) -> Any:
-        return (
-            super().step(**kwargs) if closure is None and not args else super().step(closure, *args, **kwargs)
-        )
+        if closure is not None or args:
+            return super().step(closure, *args, **kwargs)
+        return None if not kwargs and _fused.try_step(self, type(self._original)) else super().step(**kwargs)
 
     @uncompiled
     def _forget(self) -> None:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from roundel._frameworks.torch.codec import Codec, attributes_of
+from roundel.torch import _fused
 from roundel.torch._rebuilding import is_initialized
 
 # What says how far a run has come or how a step is computed, and not which fit it is.
@@ -53,6 +54,18 @@ def needs_closure(optimizer: Optimizer) -> bool:
 
 
 @torch.no_grad()
+def has_own_step(optimizer: Optimizer) -> bool:
+    """Return whether the object has been given a `step`, other than by a scheduler that only counts calls."""
+    return "step" in vars(optimizer) and not _fused.is_torchs(optimizer.step)
+
+
+def step(optimizer: Optimizer) -> None:
+    if has_own_step(optimizer) or not _fused.try_step(optimizer, type(optimizer)):
+        optimizer.step()
+    elif "step" in vars(optimizer):
+        optimizer._opt_called = True  # type: ignore[attr-defined]  # as the scheduler's would note
+
+
 def drop_gradients(optimizer: Optimizer) -> None:
     """As `zero_grad`. The wrappers around torch's own take 2% of a small step."""
     if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:

@@ -35,8 +35,7 @@ class Precision:
         """Update the weights, given their averaged gradients."""
         if self.scaler is None or not _gradients_of(optimizer):
             self.clip(optimizer)
-            optimizer.step()
-            return
+            return optimizers.step(optimizer)
         self.scaler.unscale_(optimizer)
         self.clip(optimizer)
         self.scaler.step(optimizer)

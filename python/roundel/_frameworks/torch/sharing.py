@@ -37,11 +37,10 @@ def shares_for(model: nn.Module, optimizer: Optimizer, each_step: LRScheduler | 
 
 def _may_be_watched(model: nn.Module, optimizer: Optimizer, each_step: LRScheduler | None) -> bool:
     """Return whether the user's code could read the state or the gradients while they are in shares."""
-    own_step = vars(optimizer).get("step")
     return bool(
         has_step_hooks(optimizer)
         or optimizer.defaults.get("differentiable")
-        or (own_step is not None and not hasattr(own_step, "_wrapped_by_lr_sched"))
+        or optimizers.has_own_step(optimizer)
         or (
             each_step
             and any(not type(each).__module__.startswith("torch.") for each in schedulers_in(each_step))
