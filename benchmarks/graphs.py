@@ -10,6 +10,7 @@ from harness.turns import race
 
 FRAMEWORKS = {"TensorFlow": "tensorflow", "JAX": "jax"}
 MODELS = ["taxi", "mnist"]
+CHAINS = [1, 32]  # allreduces in one function
 OVER_FLOOR, OVER_PEER = Target("at most", 1.1), Target("at least", 1)
 OVER_IDENTITY = Target("at most", 20, " µs")
 # With one core for each rank, a second thread would only take it from the other.
@@ -38,7 +39,7 @@ def main() -> None:
                 for library in ("roundel_alone", f"{framework}_own")
             )
             contenders = {"floor": ours, "Roundel": ours, "peer": theirs}
-            for model in ["4 KiB", *MODELS[: 1 if options.quick else None]]:
+            for model in [*CHAINS, *MODELS][:: 2 if options.quick else 1]:
                 log(f"{name}, {model}")
                 for work, teams in contenders.items():
                     for team in teams.values():
@@ -51,17 +52,19 @@ def main() -> None:
                             f"the ranks of {work} have drifted apart"
                         )
                 floor, own, peer = (times[work] for work in contenders)
-                if model in MODELS:
+                if isinstance(model, str):
                     verdicts = [*judged(own, floor, OVER_FLOOR), micros(peer), *judged(peer, own, OVER_PEER)]
                     steps.append([name, model, micros(floor), micros(own), *verdicts])
                 else:
-                    verdict = OVER_IDENTITY.verdict((own - floor) * 1e6)
-                    calls.append([name, *map(micros, (floor, own, own - floor)), verdict, ratio(peer, own)])
+                    more = (own - floor) / model
+                    figures = [*map(micros, (floor, own, more)), OVER_IDENTITY.verdict(more * 1e6)]
+                    calls.append([name, str(model), *figures, ratio(peer, own)])
     header = [
         "Framework",
+        "Operations in the function",
         "Identity, µs",
         "Allreduce of 4 KiB, µs",
-        "More, µs",
+        "More for each, µs",
         "Target",
         "Speed-up over its own",
     ]

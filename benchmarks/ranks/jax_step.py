@@ -25,8 +25,11 @@ class Job(TimedJob):
         super().__init__(group)
         self._states: dict[str, Any] = {}
 
-    def prepare(self, name: str, work: str) -> None:
-        step, state, batch = self._reducing(work) if name == "4 KiB" else self._training(name, work)
+    def prepare(self, task: str | int, work: str) -> None:
+        """`task` is a model's name, or a number of allreduces."""
+        step, state, batch = (
+            self._training(task, work) if isinstance(task, str) else self._reducing(task, work)
+        )
         if work == "peer":
             mesh, same, own = self.group.context, PartitionSpec(), PartitionSpec("ranks")
             step = jax.shard_map(step, mesh=mesh, in_specs=(same, own), out_specs=same, check_vma=False)
@@ -38,7 +41,7 @@ class Job(TimedJob):
             )
         else:
             state, batch = jax.device_put((state, batch))
-        self._states[work], jitted = state, jax.jit(step, donate_argnums=() if name == "4 KiB" else 0)
+        self._states[work], jitted = state, jax.jit(step, donate_argnums=0 if isinstance(task, str) else ())
 
         def take() -> None:
             self._states[work] = state = jitted(self._states[work], batch)
@@ -50,14 +53,20 @@ class Job(TimedJob):
     def digest(self, work: str) -> int:
         return zlib.crc32(np.array(self._states[work][0][0].addressable_data(0)).tobytes())
 
-    def _reducing(self, work: str) -> tuple[Any, Any, Any]:
+    def _reducing(self, count: int, work: str) -> tuple[Any, Any, Any]:
         reduce = {
             "floor": jax.lax.optimization_barrier,  # the identity, as an operation
             "Roundel": functools.partial(hvd.allreduce, op=hvd.Sum, name="x"),
             "peer": functools.partial(jax.lax.psum, axis_name="ranks"),
         }[work]
+
+        def chain(_: Any, x: Any) -> Any:
+            for _ in range(count):
+                x = reduce(x)
+            return [[x]]
+
         x = np.full(1024, self.group.rank, np.float32)
-        return lambda _, x: [[reduce(x)]], [[0 * x]], x
+        return chain, [[0 * x]], x
 
     def _training(self, name: str, work: str) -> tuple[Any, Any, Any]:
         model, optimizer = keras_models.seeded(name), OPTIMIZERS[name]

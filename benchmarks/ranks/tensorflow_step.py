@@ -19,9 +19,12 @@ class Job(TimedJob):
         super().__init__(group)
         self._shared: dict[str, Callable[[], Any]] = {}  # what every rank must have alike
 
-    def prepare(self, name: str, work: str) -> None:
+    def prepare(self, task: str | int, work: str) -> None:
+        """`task` is a model's name, or a number of allreduces."""
         strategy = self.group.context if work == "peer" else None
-        function, arguments = (self._reducing if name == "4 KiB" else self._training)(name, work, strategy)
+        function, arguments = (
+            self._training(task, work, strategy) if isinstance(task, str) else self._reducing(task, work)
+        )
         if strategy:
             function = functools.partial(lambda step, *given: strategy.run(step, given), function)
         self.works[work] = functools.partial(
@@ -32,7 +35,7 @@ class Job(TimedJob):
     def digest(self, work: str) -> int:
         return zlib.crc32(self._shared[work]().numpy().tobytes())
 
-    def _reducing(self, name: str, work: str, strategy: Any) -> tuple[Any, list[Any]]:
+    def _reducing(self, count: int, work: str) -> tuple[Any, list[Any]]:
         def by_strategy(x: Any) -> Any:
             return tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(x))  # which places it
 
@@ -42,7 +45,13 @@ class Job(TimedJob):
             "Roundel": lambda x: hvd.allreduce(x, op=hvd.Sum),
             "peer": by_strategy,
         }
-        return by_work[work], [tf.fill([1024], float(self.group.rank))]
+
+        def chain(x: Any) -> Any:
+            for _ in range(count):
+                x = by_work[work](x)
+            return x
+
+        return chain, [tf.fill([1024], float(self.group.rank))]
 
     def _training(self, name: str, work: str, strategy: Any) -> tuple[Any, list[Any]]:
         with strategy.scope() if strategy else contextlib.nullcontext():

@@ -33,12 +33,17 @@ class Checked {
   Checked& operator=(const Checked&) = delete;
   // NOLINTNEXTLINE(bugprone-exception-escape,bugprone-unsafe-to-allow-exceptions)
   ~Checked() noexcept(false) {
-    if (api->code(status_.get()) != 0) throw std::runtime_error(api->message(status_.get()));
+    if (api->code(get()) == 0) return;
+    const std::string message = api->message(get());
+    api->set_status(get(), 0, "");
+    throw std::runtime_error(message);
   }
-  tf::Status* get() const { return status_.get(); }
-
- private:
-  std::unique_ptr<tf::Status, void (*)(tf::Status*)> status_{api->new_status(), api->delete_status};
+  // NOLINTNEXTLINE(readability-convert-member-functions-to-static)
+  tf::Status* get() const {
+    thread_local const std::unique_ptr<tf::Status, void (*)(tf::Status*)> status{api->new_status(),
+                                                                                 api->delete_status};
+    return status.get();
+  }
 };
 
 template <typename Context>
@@ -137,16 +142,17 @@ std::string call_site(tf::Construction* construction) {
   return std::regex_replace(name.substr(0, name.size() - traced.size()), std::regex("/_[0-9]+(?=/)"), "");
 }
 
-// The inputs are the tensors and then the splits. The outputs are the tensors, and then the result's splits.
+// The inputs are the tensors and then any splits. The outputs are the tensors, and then the result's splits.
 struct CollectiveKernel {
   explicit CollectiveKernel(tf::Construction* construction) : call(text_attr(construction, "call")) {
     call.request.name.insert(0, call_site(construction));
+    api->attr_number(construction, "extras", &extras, Checked().get());
   }
 
   GraphCall call_in(tf::Context* context) const {
     GraphCall own = call;
     Request& request = own.request;
-    const int count = api->input_count(context) - 1;
+    const int count = api->input_count(context) - extras;
     request.tensors.reserve(count);
     for (int i = 0; i < count; ++i) {
       Tensor& tensor = request.tensors.emplace_back(input_of(context, i));
@@ -169,7 +175,8 @@ struct CollectiveKernel {
     return own;
   }
 
-  static void write(tf::Context* context, Result result) {
+  void write(tf::Context* context, Result result) const {
+    if (extras == 0) return;
     for (int i = 0; i < std::ssize(result.blocks); ++i) {
       Tensor like = input_of(context, i);
       like.shape.front() = result.blocks[i].rows;
@@ -183,23 +190,26 @@ struct CollectiveKernel {
   }
 
   static void compute(void* kernel, tf::Context* context, tf::Done* done) {
-    const auto complete = [context, finish = kept(done)](Result result, const std::exception_ptr& error) {
+    const auto* const self = static_cast<const CollectiveKernel*>(kernel);
+    const auto complete = [self, context, finish = kept(done)](Result result,
+                                                               const std::exception_ptr& error) {
       try {
         if (error) std::rethrow_exception(error);
-        write(context, std::move(result));
+        self->write(context, std::move(result));
       } catch (const std::exception&) {
         report(api->fail, context, std::current_exception());
       }
       finish();
     };
     try {
-      start_graph_call(static_cast<const CollectiveKernel*>(kernel)->call_in(context), complete);
+      start_graph_call(self->call_in(context), complete);
     } catch (const std::exception&) {
       complete({}, std::current_exception());
     }
   }
 
   GraphCall call;
+  std::int32_t extras = 0;  // 1 if it has splits. They would slow the commonest calls, which need none.
 };
 
 struct PlaceKernel {
@@ -239,8 +249,8 @@ void define(const char* name, Specs attrs, Specs inputs, Specs outputs, tf::Kern
 void register_operations(const std::string& library) {
   if (api != nullptr) return;
   api = new tf::Api(library);
-  define("RoundelCollective", {"T: list(type) >= 0", "call: string", "node: string = ''"},
-         {"tensors: T", "splits: int64"}, {"outputs: T", "counts: int64"},
+  define("RoundelCollective", {"T: list(type) >= 0", "extras: int >= 0", "call: string", "node: string = ''"},
+         {"tensors: T", "splits: extras * int64"}, {"outputs: T", "counts: extras * int64"},
          api->new_async_kernel("RoundelCollective", "CPU", create<CollectiveKernel>,
                                CollectiveKernel::compute, destroy<CollectiveKernel>));
   define("RoundelPlace", {"what: int", "set_id: int"}, {}, {"value: int32"},

@@ -100,10 +100,10 @@ def _run(call: Call, node: str, is_ordered: bool, is_weighted: bool, by_site: bo
     for each in tensors:
         if each.dtype.name not in _core.DTYPE_NAMES:
             raise ValueError(f"collectives do not support the dtype {each.dtype.name}")
-    splits = (
-        tf.cast(call.splits, tf.int64) if tf.is_tensor(call.splits) else tf.constant(call.splits, tf.int64)
-    )
-    inputs, attrs = [*tensors, splits], ("T", [each.dtype for each in tensors], "call", text.encode())
+    convert = tf.cast if tf.is_tensor(call.splits) else tf.constant
+    splits = [] if call.keeps_shape and tensors else [convert(call.splits, tf.int64)]
+    inputs = [*tensors, *splits]
+    attrs = "T", [each.dtype for each in tensors], "extras", len(splits), "call", text.encode()
     if tf.executing_eagerly():
         results = _execute(_COLLECTIVE.encode(), len(inputs), inputs, attrs, context.context())
     else:
@@ -111,8 +111,10 @@ def _run(call: Call, node: str, is_ordered: bool, is_weighted: bool, by_site: bo
         inputs, results = list(op.inputs), op.outputs
     if execute.must_record_gradient():
         execute.record_gradient(_COLLECTIVE, inputs, attrs, results)
-    *outputs, counts = results
-    return Outcome(outputs if tf.executing_eagerly() or len(outputs) < 2 else _funnel(outputs, node), counts)
+    outputs = results[: len(tensors)]
+    if len(outputs) > 1 and not tf.executing_eagerly():
+        outputs = _funnel(outputs, node)
+    return Outcome(outputs, results[-1] if splits else [])
 
 
 def _funnel(tensors: list[Any], node: str) -> list[Any]:
@@ -133,19 +135,20 @@ def _add_node(call: Call, node: str, is_ordered: bool, by_site: bool, /, **argum
     arguments["node"] = graph.unique_name(node, mark_as_used=False) if by_site else ""
     with graph.control_dependencies([op for op in earlier if op._is_stateful]):
         outputs, counts = op_def_library.apply_op(_COLLECTIVE, node, **arguments)
+    op = [*outputs, *(_shaped(each, [None]) for each in counts)][0].op
     if not is_ordered and (chain := getattr(graph, "experimental_acd_manager", None)):
-        chain.run_independently(counts.op)  # it still runs, used or not
+        chain.run_independently(op)  # it still runs, used or not
     for output, tensor in zip(outputs, arguments["tensors"], strict=True):
         keeps_shape = call.keeps_shape or not tensor.shape.rank
         output.set_shape(tensor.shape if keeps_shape else [None, *tensor.shape[1:]])
-    return _shaped(counts, [None]).op
+    return op
 
 
 @tf.RegisterGradient(_COLLECTIVE)  # type: ignore[untyped-decorator]
 def _gradient(op: Any, *incoming: Any) -> list[Any]:
     """They are Horovod's, as `roundel.torch` has them. Every rank sends one for each tensor of floats."""
     text = op.get_attr("call")
-    call, inputs = calls.call_in(text.decode()), list(op.inputs)[:-1]
+    call, inputs = calls.call_in(text.decode()), list(op.inputs)[: len(op.inputs) - op.get_attr("extras")]
     call = call._replace(name=None if tf.executing_eagerly() else f"{call.name or op.name}_gradient")
     wanted = [i for i, each in enumerate(inputs) if each.dtype.is_floating or each.dtype.is_complex]
     grads = [tf.zeros_like(op.outputs[i]) if incoming[i] is None else incoming[i] for i in wanted]
