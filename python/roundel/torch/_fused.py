@@ -16,7 +16,7 @@ def try_step(optimizer: optim.Optimizer, kind: type[optim.Optimizer]) -> bool:
     """Do as `kind.step(optimizer)` would, to the bit. Or change nothing and return False."""
     if kind not in (optim.Adam, optim.AdamW) or not optimizer.defaults.get("fused"):
         return False
-    is_watched = has_step_hooks(optimizer) or torch.autograd._profiler_enabled()
+    is_watched = has_step_hooks(optimizer) or torch._C._autograd._profiler_enabled()
     if is_watched or not is_torchs(kind.step) or hasattr(optimizer, "found_inf"):
         return False
     work = [(group, lists) for group in optimizer.param_groups if (lists := _lists(optimizer, group))]
