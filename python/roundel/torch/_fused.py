@@ -1,6 +1,7 @@
 """Fused Adam's step, without the Python around its kernel. For a small model that is most of the time."""
 
-from typing import Any
+import sys
+from typing import Any, cast
 
 import torch
 from torch import Tensor, optim
@@ -8,6 +9,7 @@ from torch import Tensor, optim
 from roundel.torch._compiling import uncompiled
 from roundel.torch._shares import has_step_hooks
 
+_ADAM = sys.modules[optim.Adam.__module__]
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a number would become a tensor for each count
 
 
@@ -17,7 +19,8 @@ def try_step(optimizer: optim.Optimizer, kind: type[optim.Optimizer]) -> bool:
     if kind not in (optim.Adam, optim.AdamW) or not optimizer.defaults.get("fused"):
         return False
     is_watched = has_step_hooks(optimizer) or torch._C._autograd._profiler_enabled()
-    if is_watched or not is_torchs(kind.step) or hasattr(optimizer, "found_inf"):
+    skipped = kind.step, cast(Any, optimizer)._init_group, _ADAM.adam
+    if is_watched or not all(map(is_torchs, skipped)) or vars(optimizer).keys() & {"grad_scale", "found_inf"}:
         return False
     work = [(group, lists) for group in optimizer.param_groups if (lists := _lists(optimizer, group))]
     if len(work) != len(optimizer.param_groups):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 import types
 import warnings
 from unittest import mock
@@ -88,7 +89,12 @@ def with_own_step(optimizer):
     return optimizer
 
 
-@pytest.mark.parametrize("prepare", [hooked, with_own_step])
+def with_scale(optimizer):
+    optimizer.grad_scale = torch.tensor(1e6)
+    return optimizer
+
+
+@pytest.mark.parametrize("prepare", [hooked, with_own_step, with_scale])
 def test_the_programs_additions_run_at_every_step_of_a_fit(prepare):
     assert_same(trained(step=optimizers.step, prepare=prepare), trained(prepare=prepare))
 
@@ -96,6 +102,26 @@ def test_the_programs_additions_run_at_every_step_of_a_fit(prepare):
 def test_a_patch_of_the_class_runs_at_every_step():
     with mock.patch.object(optim.Adam, "step", then_halving(optim.Adam.step)):
         assert_same(trained(step=optimizers.step), trained())
+
+
+def test_a_patch_of_the_function_runs_at_every_step():
+    module = sys.modules["torch.optim.adam"]
+
+    def slower(*args, lr, adam=module.adam, **others):
+        adam(*args, lr=lr / 2, **others)
+
+    with mock.patch.object(module, "adam", slower):
+        assert_same(trained(step=optimizers.step), trained())
+
+
+def test_in_a_fit_an_optimizers_own_zero_grad_may_change_the_weights():
+    class Clamping(optim.SGD):
+        def zero_grad(self):
+            weight.clamp_(-1, 1)
+
+    weight = nn.Parameter(torch.tensor([3.0, 0.5]))
+    optimizers.drop_gradients(Clamping([weight]))
+    assert weight.tolist() == [1, 0.5]
 
 
 def test_a_profile_shows_every_step():

@@ -53,7 +53,6 @@ def needs_closure(optimizer: Optimizer) -> bool:
     return any(closure is not None and closure.default is closure.empty for closure in closures)
 
 
-@torch.no_grad()
 def has_own_step(optimizer: Optimizer) -> bool:
     """Return whether the object has been given a `step`, other than by a scheduler that only counts calls."""
     return "step" in vars(optimizer) and not _fused.is_torchs(optimizer.step)
@@ -66,6 +65,7 @@ def step(optimizer: Optimizer) -> None:
         optimizer._opt_called = True  # type: ignore[attr-defined]  # as the scheduler's would note
 
 
+@torch.no_grad()
 def drop_gradients(optimizer: Optimizer) -> None:
     """As `zero_grad`. The wrappers around torch's own take 2% of a small step."""
     if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
