@@ -95,7 +95,8 @@ def _expect_programs(process: int) -> None:
 
     def wait() -> None:
         if session.is_initialized() and os.getpid() == process:
-            compiled()().block_until_ready()
+            with jax.disable_jit(False):
+                compiled()().block_until_ready()
 
     session.backlogs.append(wait)
 
@@ -157,7 +158,9 @@ def _backward(call: Call, _: bool, inputs: Sequence[Any], incoming: Sequence[Any
     size = len(native_of(call.process_set).ranks)
     if call.kind == Kind.BROADCAST:
         totals = collective(back._replace(kind=Kind.ALLREDUCE, root=0))
-        found = [jnp.where(session.rank() == call.root, each, 0) for each in totals]
+        # If XLA saw this constant, the root's program would differ, and might order its calls otherwise.
+        is_root = jax.lax.optimization_barrier(jnp.asarray(session.rank() == call.root))
+        found = [jnp.where(is_root, each, 0) for each in totals]
     elif call.kind == Kind.ALLGATHER:
         if any(len(incoming[i]) != len(inputs[i]) * size for i in wanted):
             raise ValueError("allgather has a gradient only if every rank gives as many rows")

@@ -186,3 +186,22 @@ def test_the_optimizers_arguments(rank, size, mode):
         update("sgd")
     with pytest.raises(ValueError, match="line search"):
         update(extra={"value_fn": abs})
+
+
+@on_ranks(2)
+def test_a_broadcasts_gradient_leaves_every_rank_the_same_order_of_named_calls(rank, size):
+    def loss(x):
+        return ((hvd.allreduce(x, hvd.Sum, name="sum") + hvd.broadcast(x, 1, name="second")) * x).sum()
+
+    # The ranks' losses add up to (a + b) ** 2 + b * (a + b), where a is 1 and b is 2.
+    for count in (5, 1000):
+        gradient = jax.jit(jax.grad(loss), donate_argnums=0)(jnp.full(count, rank + 1.0))
+        assert gradient.tolist() == [[8, 11][rank]] * count
+
+
+@on_ranks(2)
+def test_jit_may_be_turned_off_after_a_jitted_call(rank, size):
+    summed = jax.jit(lambda x: hvd.allreduce(x, hvd.Sum))
+    assert summed(1.0) == 2
+    with jax.disable_jit():
+        assert summed(2.0) == 4
