@@ -33,7 +33,14 @@ def test_a_new_leader_goes_on_with_the_log_and_the_best_checkpoint(tmp_path):
     assert pd.read_csv(tmp_path / "log.csv")["loss"].tolist() == pytest.approx(losses)
 
 
-def test_a_layer_that_changes_its_weights_is_refused():
+def test_a_layer_that_changes_its_weights_is_refused_unless_keras_drops_the_change():
     model = keras.Sequential([keras.Input((3,)), keras.layers.SpectralNormalization(keras.layers.Dense(1))])
+
+    def fit(count):
+        return noisy.keras_estimator(model=model, num_proc=count).fit(noisy.make_rows())
+
+    if keras.backend.backend() == "jax":
+        assert noisy.bits(fit(2)) == noisy.bits(fit(1))
+        return
     with pytest.raises(ValueError, match=r"a step cannot change a weight, as it does .*kernel"):
-        noisy.keras_estimator(model=model, num_proc=1).fit(noisy.make_rows())
+        fit(1)
