@@ -51,6 +51,9 @@ def _lists(optimizer: optim.Optimizer, group: dict[str, Any]) -> list[list[Tenso
 
 def is_torchs(function: Any) -> bool:
     """Return whether it, and all that it wraps, comes from `torch.optim`. A program may have patched it."""
-    if not getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.optim."):
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    # The first use of `torch.compile` wraps parts of every optimizer, only to keep itself out of them.
+    is_shield = home.startswith("torch._dynamo.") and getattr(function, "_torchdynamo_disable", False)
+    if not (home.startswith("torch.optim.") or is_shield):
         return False
     return not hasattr(function, "__wrapped__") or is_torchs(function.__wrapped__)

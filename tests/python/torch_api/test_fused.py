@@ -49,6 +49,7 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize(("kind", "settings"), SETTINGS)
 def test_it_gives_torchs_bits_and_leaves_a_weights_first_step_to_torch(kind, settings):
+    torch.compile(torch.neg, backend="eager")(torch.ones(1))  # which wraps parts of Adam, for good
     taken = []
 
     def step(optimizer):
@@ -102,6 +103,12 @@ def test_the_programs_additions_run_at_every_step_of_a_fit(prepare):
 def test_a_patch_of_the_class_runs_at_every_step():
     with mock.patch.object(optim.Adam, "step", then_halving(optim.Adam.step)):
         assert_same(trained(step=optimizers.step), trained())
+
+
+def test_a_compiled_step_counts_as_the_programs_own():
+    optimizer = optim.Adam([nn.Parameter(torch.ones(2))], fused=True)
+    optimizer.step = torch.compile(optimizer.step, backend="eager")
+    assert optimizers.has_own_step(optimizer)
 
 
 def test_a_patch_of_the_function_runs_at_every_step():
