@@ -1,15 +1,14 @@
 """The same model on any workers, for every estimator on every engine."""
 
+import re
 import signal
-import sys
 
 import numpy as np
 import pytest
 
 from support import noisy
-from support.engines import Connect, Local, Ray
+from support.engines import Connect, Local
 from support.frameworks import MOMENTUM, RATE, START
-from support.watching import wait_until
 
 ROWS = noisy.make_rows()
 _expected = {}
@@ -33,8 +32,6 @@ def test_a_fit_that_loses_its_leader_and_gains_a_worker_has_the_bits_of_one_proc
     make, expected = estimator_and_bits(framework)
     restarts = isinstance(engine, Connect)
     strike = noisy.Strike(tmp_path, {0: (10, signal.SIGKILL)}, None if restarts else 2)
-    if isinstance(engine, Ray):  # a fit starts on what is free, and earlier tests' actors take a moment to go
-        wait_until(lambda: sys.modules["ray"].available_resources().get("CPU", 0) >= 2)
     fitted = make(num_proc=(1, 2), augment=strike, memory_limit="8KB", verbose=1).fit(reordered(engine))
     assert noisy.bits(fitted) == expected
     said = capsys.readouterr()
@@ -42,7 +39,8 @@ def test_a_fit_that_loses_its_leader_and_gains_a_worker_has_the_bits_of_one_proc
     if not restarts:
         assert strike.ran() == [0, 1, 2]
         assert "roundel: worker 0 died" in said.err
-        assert " on 2, then 1, then 2 worker(s), " in said.out
+        # Ray may not yet have freed the CPUs of what ran before, and a fit starts on what is free.
+        assert re.search(r" on (1, then )?2, then 1, then 2 worker\(s\), ", said.out)
 
 
 @pytest.mark.exhaustive

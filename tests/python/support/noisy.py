@@ -24,21 +24,24 @@ def make_rows(count=150):
 class Strike:
     """As `augment`: each of these workers sends itself a signal at its n-th batch, once in all.
 
-    With `awaits`, training then crawls until that worker has taken a batch.
+    With `awaits`, training then crawls until that worker has taken a batch. Before, it does so for worker 1,
+    since a fit may start without it. Batches taken at a crawl do not count.
     """
 
     def __init__(self, folder, plan, awaits=None):
         self.folder, self.plan, self.awaits, self.batches = folder, plan, awaits, 0
 
     def __call__(self, batch):
-        rank, self.batches = int(os.environ["RANK"]), self.batches + 1
+        rank = int(os.environ["RANK"])
         (self.folder / f"ran {rank} {os.getpid()}").touch()
+        if self.awaits and (self.awaits if any(self.folder.glob("struck *")) else 1) not in self.ran():
+            time.sleep(0.5)
+            return batch
+        self.batches += 1
         count, number = self.plan.get(rank, (None, None))
         if count == self.batches and not (struck := self.folder / f"struck {rank}").exists():
             struck.touch()
             os.kill(os.getpid(), number)
-        if self.awaits is not None and any(self.folder.glob("struck *")) and self.awaits not in self.ran():
-            time.sleep(0.5)
         return batch
 
     def ran(self):

@@ -10,6 +10,7 @@ from roundel.ray.elastic import ElasticRayExecutor, RayHostDiscovery
 from roundel.runner.elastic.discovery import HostDiscovery
 from support import noisy
 from support.elastic_program import train
+from support.watching import wait_until
 
 pytestmark = pytest.mark.ray
 
@@ -59,7 +60,9 @@ def test_a_worker_leaves_a_node_that_drains(own_ray, capsys):
     rows, cluster = noisy.make_rows(), own_ray(cpus=1, gpus=0)
     spot = (node := cluster.add_node(1)).node_id
     try:
-        fitted = noisy.torch_estimator(num_proc=(1, 2), augment=drain).fit(ray.data.from_pandas(rows))
+        frame = ray.data.from_pandas(rows).materialize()
+        wait_until(lambda: ray.available_resources().get("CPU") == 2)  # a fit starts on what is free
+        fitted = noisy.torch_estimator(num_proc=(1, 2), augment=drain).fit(frame)
     finally:
         cluster.remove_node(node)
     assert noisy.bits(fitted) == noisy.bits(noisy.torch_estimator(num_proc=1).fit(rows))
