@@ -22,6 +22,7 @@ CCACHE = $$(command -v ccache)
 export CCACHE_BASEDIR ?= $(or $(shell ccache --get-config base_dir 2>/dev/null),$(CURDIR))
 export PYTHON
 unexport MAKEFLAGS # ninja cannot use the job server of this make
+unexport PYTHONDONTWRITEBYTECODE # packages are installed uncompiled, so each worker would compile torch
 BUILD_SETTINGS = --config-settings=build-dir=$(BUILD) \
   --config-settings=cmake.define.CMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE)
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
