@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, optim
 
 from roundel.torch._compiling import uncompiled
-from roundel.torch._shares import has_step_hooks
+from roundel.torch._wrappers import is_torchs, is_watched
 
 _ADAM = sys.modules[optim.Adam.__module__]
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a number would become a tensor for each count
@@ -18,9 +18,10 @@ def try_step(optimizer: optim.Optimizer, kind: type[optim.Optimizer]) -> bool:
     """Do as `kind.step(optimizer)` would, to the bit. Or change nothing and return False."""
     if kind not in (optim.Adam, optim.AdamW) or not optimizer.defaults.get("fused"):
         return False
-    is_watched = has_step_hooks(optimizer) or torch._C._autograd._profiler_enabled()
+    if is_watched(optimizer):
+        return False
     skipped = kind.step, cast(Any, optimizer)._init_group, _ADAM.adam
-    if is_watched or not all(map(is_torchs, skipped)) or vars(optimizer).keys() & {"grad_scale", "found_inf"}:
+    if not all(map(is_torchs, skipped)) or vars(optimizer).keys() & {"grad_scale", "found_inf"}:
         return False
     work = [(group, lists) for group in optimizer.param_groups if (lists := _lists(optimizer, group))]
     if len(work) != len(optimizer.param_groups):
@@ -47,13 +48,3 @@ def _lists(optimizer: optim.Optimizer, group: dict[str, Any]) -> list[list[Tenso
     means, squares, counts = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step"))
     peaks = [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else []
     return [params, grads, means, squares, peaks, counts]
-
-
-def is_torchs(function: Any) -> bool:
-    """Return whether it, and all that it wraps, comes from `torch.optim`. A program may have patched it."""
-    home = getattr(function, "__globals__", {}).get("__name__", "")
-    # The first use of `torch.compile` wraps parts of every optimizer, only to keep itself out of them.
-    is_shield = home.startswith("torch._dynamo.") and getattr(function, "_torchdynamo_disable", False)
-    if not (home.startswith("torch.optim.") or is_shield):
-        return False
-    return not hasattr(function, "__wrapped__") or is_torchs(function.__wrapped__)

@@ -14,7 +14,7 @@ import torch
 from roundel._comm.calls import Call, run
 from roundel._comm.collectives import allreduce
 from roundel._comm.compression import Compressor
-from roundel.torch import _fused, _scaler
+from roundel.torch import _fused, _scaler, _wrappers
 from roundel.torch._compiling import uncompiled, untraced
 from roundel.torch._devices import by_device
 from roundel.torch._gradients import Gradients
@@ -79,7 +79,8 @@ class Distributed(torch.optim.Optimizer):
     @untraced
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self._forget()
-        super().zero_grad(*args, **kwargs)
+        if args or kwargs or not _wrappers.try_zero_grad(self, super().zero_grad):
+            super().zero_grad(*args, **kwargs)
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Change that number."""
@@ -99,7 +100,10 @@ class Distributed(torch.optim.Optimizer):
     def _update(self, closure: Callable[[], Any] | None, *args: Any, **kwargs: Any) -> Any:
         if closure is not None or args:
             return super().step(closure, *args, **kwargs)
-        return None if not kwargs and _fused.try_step(self, type(self._original)) else super().step(**kwargs)
+        if not kwargs and _fused.try_step(self, type(self._original)):
+            return None
+        bare = _wrappers.bare_step(self, super().step)
+        return bare(self, **kwargs) if bare else super().step(**kwargs)
 
     @uncompiled
     def _forget(self) -> None:

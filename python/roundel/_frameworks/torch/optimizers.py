@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from roundel._frameworks.torch.codec import Codec, attributes_of
-from roundel.torch import _fused
+from roundel.torch import _fused, _wrappers
 from roundel.torch._rebuilding import is_initialized
 
 # What says how far a run has come or how a step is computed, and not which fit it is.
@@ -55,24 +55,26 @@ def needs_closure(optimizer: Optimizer) -> bool:
 
 def has_own_step(optimizer: Optimizer) -> bool:
     """Return whether the object has been given a `step`, other than by a scheduler that only counts calls."""
-    return "step" in vars(optimizer) and not _fused.is_torchs(optimizer.step)
+    if (own := vars(optimizer).get("step")) is None:
+        return False
+    return not (_wrappers.is_torchs(own) and getattr(own, "__wrapped__", None) is type(optimizer).step)
 
 
 def step(optimizer: Optimizer) -> None:
-    if has_own_step(optimizer) or not _fused.try_step(optimizer, type(optimizer)):
+    kind = type(optimizer)
+    if has_own_step(optimizer) or not (bare := _wrappers.bare_step(optimizer, getattr(kind, "step", None))):
         optimizer.step()
-    elif "step" in vars(optimizer):
+        return
+    if not _fused.try_step(optimizer, kind):
+        bare(optimizer)
+    if "step" in vars(optimizer):
         optimizer._opt_called = True  # type: ignore[attr-defined]  # as the scheduler's would note
 
 
 @torch.no_grad()
 def drop_gradients(optimizer: Optimizer) -> None:
-    """As `zero_grad`. The wrappers around torch's own take 2% of a small step."""
-    if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
-        return optimizer.zero_grad()
-    for group in optimizer.param_groups:
-        for weight in group["params"]:
-            weight.grad = None
+    if not _wrappers.try_zero_grad(optimizer, optimizer.zero_grad):
+        optimizer.zero_grad()
 
 
 def place_state(optimizer: Optimizer) -> None:
