@@ -18,6 +18,8 @@ pytestmark = pytest.mark.exhaustive
 
 @pytest.fixture(params=[pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("spark", "ray")])
 def engine(request):
+    if request.param == "spark":  # after a frozen task, Spark 3.5 may keep a closed worker for the next job
+        request.addfinalizer(request.getfixturevalue("spark_sessions").stop)
     return ENGINES[request.param](request)
 
 
