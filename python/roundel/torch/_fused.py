@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, optim
 
 from roundel.torch._compiling import uncompiled
-from roundel.torch._wrappers import is_torchs, is_watched
+from roundel.torch._wrappers import is_torchs
 
 _ADAM = sys.modules[optim.Adam.__module__]
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a number would become a tensor for each count
@@ -15,10 +15,8 @@ _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a number would becom
 
 @uncompiled
 def try_step(optimizer: optim.Optimizer, kind: type[optim.Optimizer]) -> bool:
-    """Do as `kind.step(optimizer)` would, to the bit. Or change nothing and return False."""
+    """Do as the `bare_step` of `kind` would, to the bit. Or change nothing and return False."""
     if kind not in (optim.Adam, optim.AdamW) or not optimizer.defaults.get("fused"):
-        return False
-    if is_watched(optimizer):
         return False
     skipped = kind.step, cast(Any, optimizer)._init_group, _ADAM.adam
     if not all(map(is_torchs, skipped)) or vars(optimizer).keys() & {"grad_scale", "found_inf"}:

@@ -100,10 +100,9 @@ class Distributed(torch.optim.Optimizer):
     def _update(self, closure: Callable[[], Any] | None, *args: Any, **kwargs: Any) -> Any:
         if closure is not None or args:
             return super().step(closure, *args, **kwargs)
-        if not kwargs and _fused.try_step(self, type(self._original)):
-            return None
-        bare = _wrappers.bare_step(self, super().step)
-        return bare(self, **kwargs) if bare else super().step(**kwargs)
+        if kwargs or not (bare := _wrappers.bare_step(self, super().step)):
+            return super().step(**kwargs)
+        return None if _fused.try_step(self, type(self._original)) else bare(self)
 
     @uncompiled
     def _forget(self) -> None:

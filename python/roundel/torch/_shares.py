@@ -5,7 +5,6 @@ state lies in `optimizer.state`, under those views.
 """
 
 import inspect
-import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import Tensor, optim
 from roundel import _core
 from roundel._comm.calls import Call, Kind, run
 from roundel._comm.process_sets import ProcessSet, native_of
+from roundel.torch._wrappers import has_step_hooks
 
 ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
@@ -35,13 +35,6 @@ def is_divisible(param: Tensor, ranks: int) -> bool:
         and param.is_contiguous()
         and param.numel() >= _SMALLEST_SHARE * ranks
     )
-
-
-def has_step_hooks(optimizer: optim.Optimizer) -> bool:
-    """A hook may read the gradients, or the state."""
-    of_all = vars(sys.modules[optim.Optimizer.__module__])
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or of_all["_global_optimizer_pre_hooks"] or of_all["_global_optimizer_post_hooks"])
 
 
 class _Share:

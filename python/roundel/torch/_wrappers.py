@@ -3,6 +3,7 @@
 They take a fifth of the smallest model's step.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +11,15 @@ import torch
 from torch.optim import Optimizer
 
 from roundel.torch._compiling import uncompiled
-from roundel.torch._shares import has_step_hooks
 
 _RUNS_HOOKS = Optimizer.profile_hook_step(print).__code__
 
 
-def is_watched(optimizer: Optimizer) -> bool:
-    return has_step_hooks(optimizer) or torch._C._autograd._profiler_enabled()
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """A hook may read the gradients, or the state."""
+    of_all = vars(sys.modules[Optimizer.__module__])
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or of_all["_global_optimizer_pre_hooks"] or of_all["_global_optimizer_post_hooks"])
 
 
 def is_torchs(function: Any) -> bool:
@@ -34,8 +37,9 @@ def is_torchs(function: Any) -> bool:
 @uncompiled
 def bare_step(optimizer: Optimizer, step: Any) -> Callable[..., Any] | None:
     """Return the function within the method `step`, if the wrapper would do nothing else."""
-    is_idle = getattr(step, "__code__", None) is _RUNS_HOOKS and not is_watched(optimizer)
-    return step.__wrapped__ if is_idle else None
+    if getattr(step, "__code__", None) is not _RUNS_HOOKS or has_step_hooks(optimizer):
+        return None
+    return None if torch._C._autograd._profiler_enabled() else step.__wrapped__
 
 
 @uncompiled

@@ -10,7 +10,8 @@ from roundel._comm.objects import allgather_object
 from roundel._comm.process_sets import global_process_set
 from roundel._frameworks.torch import optimizers
 from roundel._frameworks.torch.rates import schedulers_in
-from roundel.torch._shares import ELEMENTWISE, Shares, has_step_hooks, is_divisible
+from roundel.torch._shares import ELEMENTWISE, Shares, is_divisible
+from roundel.torch._wrappers import has_step_hooks
 
 FEWEST_UPDATES = 16  # between two points at which the state must be whole; joining it costs a few updates
 _FEWEST_BYTES = 4 << 20
