@@ -1,9 +1,5 @@
-"""DistributedOptimizer, against one process that sees every rank's batches.
+"""DistributedOptimizer, against one process that sees every rank's batches."""
 
-Tests that take `mode` run twice: reducing at the step, and in buckets that start during backward.
-"""
-
-import contextlib
 import copy
 import gc
 import itertools
@@ -17,55 +13,17 @@ from torch import nn
 import roundel.torch as hvd
 from roundel.torch import _overlap
 from support.ranks import on_ranks, run_ranks
-
-both_modes = pytest.mark.parametrize("mode", ["at the step", "overlapped"])
-
-
-def use(mode):
-    if mode == "overlapped":
-        _overlap.worthwhile = lambda params, ranks: True
-        _overlap.BUCKET_BYTES = 100
-
-
-def network():
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3), nn.Linear(3, 1)).double()
-
-
-def loss_of(model, rank, step):
-    rows = torch.randn(3, 4, generator=torch.Generator().manual_seed(100 * step + rank), dtype=torch.float64)
-    return (model(rows) - 1).pow(2).mean()
-
-
-def mean_loss(model, ranks, step):
-    return sum(loss_of(model, rank, step) for rank in ranks) / len(ranks)
-
-
-def momentum(model):
-    return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=0.01)
-
-
-def twins(make=momentum, model=None, **options):
-    """Return a model with a distributed optimizer, and a copy with a plain one."""
-    model = model or network()
-    reference = copy.deepcopy(model)
-    return (
-        model,
-        hvd.DistributedOptimizer(make(model), model.named_parameters(), **options),
-        reference,
-        make(reference),
-    )
-
-
-def take_step(optimizer, *losses):
-    optimizer.zero_grad()
-    for loss in losses:
-        loss.backward()
-    optimizer.step()
-
-
-def assert_twins(model, reference, **tolerance):
-    torch.testing.assert_close(model.state_dict(), reference.state_dict(), **tolerance)
+from support.twins import (
+    assert_twins,
+    both_modes,
+    loss_of,
+    mean_loss,
+    momentum,
+    network,
+    take_step,
+    twins,
+    use,
+)
 
 
 @both_modes
@@ -215,31 +173,6 @@ def test_optimizers_with_the_same_names_do_not_mix(rank, size, mode):
             take_step(plain, mean_loss(reference, range(size), step + 10 * i))
     for model, _, reference, _ in pairs:
         assert_twins(model, reference)
-
-
-@both_modes
-@on_ranks(2)
-def test_clipping_and_grad_scaler(rank, size, mode):
-    use(mode)
-    model, optimizer, reference, plain = twins()
-    scaler = torch.amp.GradScaler("cpu", init_scale=8)
-    for step in range(3):
-        optimizer.zero_grad()
-        overflows = step == 1
-        scaler.scale(loss_of(model, rank, step) * (torch.inf if overflows and rank else 1)).backward()
-        optimizer.synchronize()
-        scaler.unscale_(optimizer)
-        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-        with warnings.catch_warnings(action="error"), optimizer.skip_synchronize():
-            scaler.step(optimizer)
-        scaler.update()
-        if not overflows:
-            plain.zero_grad()
-            mean_loss(reference, range(size), step).backward()
-            nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
-            plain.step()
-    assert scaler.get_scale() == 4
-    assert_twins(model, reference)
 
 
 @on_ranks(2)
@@ -392,30 +325,6 @@ def test_a_large_model_on_several_hosts_reduces_during_backward(hosts):
 
 
 @both_modes
-@pytest.mark.parametrize("unscale_first", [False, True])
-@pytest.mark.parametrize("fused", [False, True])
-@on_ranks(2)
-def test_a_scaler_that_steps_without_synchronize_skips_on_all_ranks(rank, size, mode, unscale_first, fused):
-    use(mode)
-    _overlap._CAUTIOUS_STEPS = 0
-    model, optimizer, reference, plain = twins(
-        lambda model: torch.optim.SGD(model.parameters(), 0.1, fused=fused)
-    )
-    scaler = torch.amp.GradScaler("cpu")
-    for step in range(3):
-        optimizer.zero_grad()
-        scaler.scale(loss_of(model, rank, step) * (torch.inf if (step, rank) == (1, 1) else 1)).backward()
-        if unscale_first:
-            scaler.unscale_(optimizer)
-        scaler.step(optimizer)
-        scaler.update()
-        if step != 1:
-            take_step(plain, mean_loss(reference, range(size), step))
-    assert_twins(model, reference)
-    assert scaler.get_scale() == 32768
-
-
-@both_modes
 @on_ranks(2)
 def test_edits_that_torch_does_not_track_count_too(rank, size, mode):
     use(mode)
@@ -551,132 +460,3 @@ def test_a_pass_that_the_model_discards_does_not_count(rank, size, mode):
         assert_twins(model, reference)
         with pytest.raises(AssertionError, match="backward_passes_per_step"):
             take_step(optimizer, *(loss(model, rank, i) for i in range(passes + 1)))
-
-
-class Lookahead(torch.optim.Optimizer):
-    """Goes half as far as the inner optimizer. It has a state of its own, and skips `Optimizer.__init__`."""
-
-    def __init__(self, inner):
-        self.inner, self.param_groups, self.defaults = inner, inner.param_groups, inner.defaults
-        self.state = {"steps": 0}
-
-    def step(self, closure=None):
-        params = self.param_groups[0]["params"]
-        for param in params:
-            self.state.setdefault(param, {"slow": param.detach().clone()})
-        loss = self.inner.step(closure)
-        self.state["steps"] += 1
-        for param in params:
-            param.data.copy_(self.state[param]["slow"].lerp_(param.data, 0.5 / self.state["steps"]))
-        return loss
-
-    def zero_grad(self):
-        self.inner.zero_grad()
-
-    def load_state_dict(self, state):
-        self.inner.load_state_dict(state)
-        self.param_groups = self.inner.param_groups
-
-
-class Forwarding(torch.optim.Optimizer):
-    def __init__(self, inner):
-        self.inner = inner
-
-    def __getattr__(self, name):
-        return getattr(self.inner, name)
-
-    def step(self, closure=None):
-        return self.inner.step(closure)
-
-
-class Duck:
-    """It has an optimizer's methods, but not its class."""
-
-    def __init__(self, inner):
-        self.inner = inner
-
-    param_groups = property(lambda self: self.inner.param_groups)
-
-    def step(self, closure=None):
-        return self.inner.step(closure)
-
-    def zero_grad(self):
-        self.inner.zero_grad()
-
-
-@on_ranks(2)
-def test_an_optimizer_may_wrap_another(rank, size):
-    for outer in (Lookahead, Forwarding, Duck):
-        model, reference = network(), network()
-        original, plain = outer(momentum(model)), outer(momentum(reference))
-        take_step(plain, loss_of(reference, 0, 9))
-        if rank == 0:  # as if it alone had read a checkpoint
-            take_step(original, loss_of(model, 0, 9))
-        optimizer = hvd.DistributedOptimizer(original, model.named_parameters())
-        hvd.broadcast_parameters(model.state_dict(), 0)
-        hvd.broadcast_optimizer_state(optimizer, 0)
-        for step in range(2):
-            take_step(optimizer, loss_of(model, rank, step))
-            take_step(plain, mean_loss(reference, range(size), step))
-        assert_twins(model, reference)
-        for each in (original, optimizer) if outer is Lookahead else ():
-            each.load_state_dict(plain.inner.state_dict())
-            assert optimizer.param_groups is original.param_groups is original.inner.param_groups
-
-
-@on_ranks(2)
-def test_a_line_search_inside_another_optimizer_follows_the_mean_loss(rank, size):
-    def search(model):
-        return Forwarding(torch.optim.LBFGS(model.parameters(), max_iter=4, line_search_fn="strong_wolfe"))
-
-    def evaluate(model, ranks):
-        model.zero_grad()
-        loss = mean_loss(model, ranks, 0)
-        loss.backward()
-        return loss
-
-    model, optimizer, reference, plain = twins(search)
-    optimizer.step(lambda: evaluate(model, [rank]))
-    plain.step(lambda: evaluate(reference, range(size)))
-    assert_twins(model, reference)
-
-
-@both_modes
-@on_ranks(2)
-def test_loss_scales_agree_in_every_order_of_calls(rank, size, mode):
-    """Rank 1 overflows in the second step, and has no gradient in the third."""
-    use(mode)
-    _overlap._CAUTIOUS_STEPS = 0
-    orders = [[], ["unscale"], ["synchronize"], ["synchronize", "unscale"], ["unscale", "synchronize"]]
-    for order, op in [*((order, hvd.Average) for order in orders), ([], hvd.Adasum)]:
-        weight = nn.Parameter(torch.zeros(2048))
-        signs = torch.tensor([1.0, -1.0]).repeat(1024)  # the gradient's sum does not show its scale
-        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), op=op)
-        scaler = torch.amp.GradScaler("cpu", init_scale=64, growth_interval=2)
-        scales = []
-        for factor in [1, [1, torch.inf][rank], [1, None][rank], 1]:
-            optimizer.zero_grad()
-            if factor is not None:
-                scaler.scale(weight @ signs * factor).backward()
-            for call in order:
-                scaler.unscale_(optimizer) if call == "unscale" else optimizer.synchronize()
-            with optimizer.skip_synchronize() if "synchronize" in order else contextlib.nullcontext():
-                scaler.step(optimizer)
-            scaler.update()
-            scales.append(scaler.get_scale())
-        assert scales == [64, 32, 32, 64]
-        torch.testing.assert_close(weight.detach(), signs * (-2.5 if op == hvd.Average else -3))
-
-
-@on_ranks(2)
-def test_gradients_that_were_added_up_at_different_scales_are_refused(rank, size):
-    weight = nn.Parameter(torch.zeros(()))
-    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1))
-    scaler = torch.amp.GradScaler("cpu", init_scale=2 + 2 * rank)
-    scaler.scale(weight * 1).backward()
-    optimizer.synchronize()
-    with (
-        pytest.raises(hvd.HorovodInternalError, match=r"loss scale \(2 to 4\)"),
-        optimizer.skip_synchronize(),
-    ):
-        scaler.step(optimizer)
