@@ -3,6 +3,8 @@
 import contextlib
 import os
 import runpy
+import signal
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +54,18 @@ class Cluster:
         assert (meta.typename, meta.isglobal) == ("vineyard::GlobalDataFrame", True)
         members = [meta[f"partitions_-{index}"] for index in range(meta["partitions_-size"])]
         return [(member.instance_id, self.clients[member.instance_id].get(member.id)) for member in members]
+
+    def stop(self, instance, how):
+        """End or freeze an instance, which the others then still list for half a minute."""
+        server = self.instances[instance].process
+        server.send_signal(how)
+        if how == signal.SIGSTOP:
+            os.waitpid(server.pid, os.WUNTRACED)
+            return
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.wait(3)
+        server.kill()  # after SIGTERM it sometimes hangs for a minute, which outlasts that
+        server.wait()
 
     def memory(self):
         return [client.status.memory_usage for client in self.clients]

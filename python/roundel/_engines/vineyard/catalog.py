@@ -75,8 +75,8 @@ def discover(frame: Frame, home: Instance, peers: Peers) -> Steps[list[Chunk]]:
     for reference, describer in describers.items():
         if describer is None:
             raise ValueError(
-                f"Vineyard has no object {describe(reference)}. "
-                "One on another instance can be seen only once it has been persisted"
+                f"Vineyard has no object {describe(reference)}. One on another instance can be seen only "
+                "once it has been persisted, and is dropped when a vineyardd that held any of it has died"
             )
 
     own = {

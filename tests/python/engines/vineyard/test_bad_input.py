@@ -72,16 +72,19 @@ def test_bad_arguments_and_variables(cluster, monkeypatch):
 
 
 @pytest.mark.exhaustive  # the cluster takes half a minute to drop an instance
-def test_the_variable_of_a_node_whose_instance_has_left(own_cluster, monkeypatch):
+def test_the_objects_and_the_variable_of_an_instance_that_has_left(own_cluster, monkeypatch):
     cluster = own_cluster(2)
     here, there = cluster.put(0, numbered(0, 3)), cluster.put(1, numbered(3, 5))
     hidden = repr(cluster.clients[1].put(numbered(5, 6)))  # not persisted, so it goes with its instance
     monkeypatch.setenv("node-0", here)
-    monkeypatch.setenv("prepare-data", cluster.collect([here, there]))
-    cluster.instances[1].process.terminate()
-    cluster.instances[1].process.wait()
+    both = cluster.collect([here, there], "rows")
+    monkeypatch.setenv("prepare-data", both)
+    cluster.stop(1, signal.SIGTERM)
     wait_until(lambda: cluster.clients[0].sync_meta() or 1 not in cluster.clients[0].meta)
 
+    for source in ("rows", both, [here, there]):
+        with pytest.raises(ValueError, match=r"no object .* a vineyardd that held any of it has died"):
+            Shard(Frame(source, socket=cluster.sockets[0]))
     for lost in (there, hidden):
         monkeypatch.setenv("node-1", lost)
         for use in (Shard, on_driver):
@@ -110,17 +113,14 @@ def test_a_dead_vineyardd(own_cluster, monkeypatch, how):
     monkeypatch.setenv("ROUNDEL_TIMEOUT", "1" if how == signal.SIGSTOP else "60")
     shard = Shard(Frame(made, socket=cluster.sockets[0]))
     packed = shard.loader(7, ["id"], format="numpy")
-    server = cluster.instances[1].process
-    server.send_signal(how)
+    cluster.stop(1, how)
 
-    if how != signal.SIGSTOP:
-        server.wait()
     with pytest.raises(WorkerError, match=r"vineyardd at .*1\.sock is dead"):
         shard.loader(7, ["x"])
     assert next(iter(packed))["id"].tolist() == list(range(7))
     with pytest.raises(WorkerError, match=r"instance 1, which holds 4 rows .* is dead: .*1\.sock"):
         Shard(Frame(made, socket=cluster.sockets[0]))
-    if how != signal.SIGTERM:  # which takes the socket away
+    if how != signal.SIGTERM:  # which mostly takes the socket away
         for use in (Shard, on_driver, lambda frame: write(numbered(0, 1), socket=cluster.sockets[1])):
             with pytest.raises(WorkerError, match=r"vineyardd at .*1\.sock is dead or does not answer"):
                 use(Frame(made, socket=cluster.sockets[1]))
@@ -137,7 +137,7 @@ def test_a_vineyardd_that_freezes_between_two_calls(own_cluster, monkeypatch):
     frame = Frame(cluster.spread((0, 3)), socket=cluster.sockets[0])
 
     def columns():  # they are asked for after the chunks have been found, and before they are read
-        cluster.instances[0].process.send_signal(signal.SIGSTOP)
+        cluster.stop(0, signal.SIGSTOP)
         yield "id"
 
     with pytest.raises(WorkerError, match=r"0\.sock is dead or does not answer.*timeout"):
