@@ -113,6 +113,10 @@ class Dialler {
         throw Error(concat(line.endpoint.text(), " has another secret: it belongs to another job, or ",
                            "ROUNDEL_SECRET differs between hosts, or the handshake was altered on its way"));
       }
+      if (progress == Tls::Progress::kNothingInCommon) {
+        throw Error(concat("OpenSSL's settings here and at ", line.endpoint.text(),
+                           " allow no key exchange in common; compare Groups in each openssl.cnf"));
+      }
       const std::string said = std::exchange(tls->output(), {});
       if (send_some(line.socket, std::as_bytes(std::span(said))) != said.size()) break;
       if (progress == Tls::Progress::kWaiting) continue;

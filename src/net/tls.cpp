@@ -128,8 +128,10 @@ Tls::Progress Tls::shake(ConstBytes input) {
   ERR_clear_error();
   const int result = SSL_do_handshake(ssl_.get());
   const bool waits = result != 1 && SSL_get_error(ssl_.get(), result) == SSL_ERROR_WANT_READ;
+  const int reason = ERR_GET_REASON(ERR_peek_error());
   ERR_clear_error();
   if (waits) return Progress::kWaiting;
+  if (reason == SSL_AD_REASON_OFFSET + SSL_AD_HANDSHAKE_FAILURE) return Progress::kNothingInCommon;
   // Each end waits for the other's answer, so nothing honest follows the handshake's last message.
   const bool used_key = result == 1 && SSL_session_reused(ssl_.get()) == 1;
   return used_key && input_.empty() ? Progress::kDone : Progress::kRefused;

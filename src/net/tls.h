@@ -27,7 +27,8 @@ struct Purpose {
 
 class Tls {
  public:
-  enum class Progress { kWaiting, kDone, kRefused };
+  /// kNothingInCommon is the refusal of a listener whose OpenSSL allows none of the caller's key exchanges.
+  enum class Progress { kWaiting, kDone, kRefused, kNothingInCommon };
 
   /// The most plain bytes in a record.
   static constexpr std::size_t kRecord = std::size_t{16} << 10;

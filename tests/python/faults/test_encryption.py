@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import os
+import re
 import socket
 import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -133,3 +135,40 @@ def test_the_drivers_channel(tampering, monkeypatch, capsys):
     assert (message and message.blobs) == (None if tampering else [blob])
     assert ("altered or replayed" in capsys.readouterr().err) == bool(tampering)
     assert PICKLE.encode() not in relay.seen
+
+
+POLICY = "openssl_conf = all\n[all]\nssl_conf = ssl\n[ssl]\nsystem_default = tls\n[tls]\nGroups = {}\n"
+LISTENER = """
+from roundel import _core
+from roundel._comm.channel import Channel, Message
+gate = _core.Gate(b"secret", True)
+print(gate.address, flush=True)
+Channel(*gate.accept()).send(Message("welcome"))
+"""
+CALLER = """
+import sys
+from roundel._comm.channel import Channel
+print(Channel.dial(sys.argv[1], b"secret", 60).receive().kind)
+"""
+
+
+@pytest.mark.parametrize(
+    ("listener", "caller", "outcome"),
+    [
+        ("P-384", "X25519:P-384", "^welcome"),  # the listener must ask for another key share
+        ("P-384", "X25519", "OpenSSL's settings .* allow no key exchange in common"),
+    ],
+)
+def test_hosts_whose_openssl_prefers_other_key_exchanges(listener, caller, outcome, tmp_path):
+    def start(groups, *program):
+        (tmp_path / groups).write_text(POLICY.format(groups))
+        env = os.environ | {"OPENSSL_CONF": str(tmp_path / groups)}
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen([sys.executable, "-c", *program], env=env, **output)
+
+    with start(listener, LISTENER) as gate:
+        try:
+            said = start(caller, CALLER, gate.stdout.readline().strip()).communicate()[0]
+        finally:
+            gate.kill()
+    assert re.search(outcome, said), said
