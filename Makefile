@@ -31,6 +31,7 @@ FOR_TESTS := python compiler openssl ccache googletest java sshd mpirun namespac
 
 .PHONY: build build-oldest demo test test-all test-cpp test-versions dist check-packages bench lint format clean
 .PHONY: system-packages build-core build-tests build-sanitized sanitize sanitize-address sanitize-thread fuzz chaos soak docs
+.PHONY: build-address build-thread
 
 system-packages:
 	@scripts/require $(FOR_TESTS)
@@ -118,18 +119,20 @@ build/address/build.ninja build/thread/build.ninja: $(VENV)/.base
 	cmake -S . -B $(@D) -G Ninja -DROUNDEL_TESTS=ON -DROUNDEL_SANITIZE=$(SANITIZERS) \
 	  -DCMAKE_CXX_COMPILER=$$(scripts/find-clang)
 
-build-sanitized: build/address/build.ninja build/thread/build.ninja
+build-sanitized: build-address build-thread
+
+build-address: build/address/build.ninja
 	cmake --build build/address --target roundel_tests roundel_fuzz
+
+build-thread: build/thread/build.ninja
 	cmake --build build/thread --target roundel_tests
 
 sanitize: sanitize-address sanitize-thread
 
-sanitize-address sanitize-thread: sanitize-%: build/%/build.ninja
-	cmake --build build/$* --target roundel_tests
+sanitize-address sanitize-thread: sanitize-%: build-%
 	build/$*/tests/cpp/roundel_tests --gtest_brief=1
 
-fuzz: build/address/build.ninja
-	cmake --build build/address --target roundel_fuzz
+fuzz: build-address
 	for target in $(FUZZ_TARGETS); do \
 	  echo "Fuzzing $$target"; \
 	  ROUNDEL_FUZZ_TARGET=$$target build/address/tests/cpp/roundel_fuzz -seed=$(FUZZ_SEED) -runs=$(FUZZ_RUNS) \

@@ -10,6 +10,7 @@ from support import loopback
 _WHOLE_FOLDERS = ("keras_api", "keras", "raydp", "vineyard")
 # These groups are handed out first, so that none is left to run alone at the end.
 _LONG = (
+    "frameworks-test_other_backends",
     "spark",
     "other-spark",
     "connect",
