@@ -18,6 +18,7 @@ from roundel._engines.ray.blocks import read_block
 from roundel._engines.ray.options import RayBackend
 
 _SAMPLE_ROWS = 1024
+_LOOKUP_BLOCKS = 1000
 _ONE_TASK = placement.Demand({"CPU": 1}, 1)
 _NO_TASKS = "Ray Data cannot compute the Dataset; materialize it earlier, or leave a CPU unreserved. Its "
 
@@ -76,7 +77,15 @@ def homes_of(blocks: Sequence[Block]) -> list[str | None]:
 
     Of several copies the original counts, so that what earlier jobs have fetched changes nothing.
     """
-    locations = get_object_locations([block.ref for block in blocks])
+    # A lookup that takes Ray more than one request can abort or hang this process (Ray's issue 65523).
+    # It makes one for each owner, and for each 10,000 objects.
+    owned: dict[bytes, list[Any]] = {}
+    for block in blocks:
+        owned.setdefault(block.ref.owner_address(), []).append(block.ref)
+    locations: dict[Any, dict[str, Any]] = {}
+    for refs in owned.values():
+        for start in range(0, len(refs), _LOOKUP_BLOCKS):
+            locations |= get_object_locations(refs[start : start + _LOOKUP_BLOCKS])
     copies = (locations.get(block.ref, {}).get("node_ids", []) for block in blocks)
     return [
         block.made_on if block.made_on in nodes else min(nodes, default=None)

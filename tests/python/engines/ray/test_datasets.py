@@ -15,6 +15,7 @@ import roundel
 import roundel.ray
 from roundel._data.admit import problem_of
 from roundel._engines.ray.blocks import read_block
+from roundel._engines.ray.datasets import Block, homes_of
 from support.jobs import run_job, schema_of
 from support.ray_cluster import CPUS
 from support.ray_jobs import dataset_of
@@ -175,3 +176,27 @@ def test_a_block_may_be_arrows_stream_format():
     with pa.ipc.new_stream(sink, table.schema) as stream:
         stream.write_table(table)
     assert read_block(sink.getvalue().to_pybytes(), ["id"]).to_pydict() == {"id": [1, 2]}
+
+
+@pytest.mark.oldest
+def test_each_lookup_of_blocks_takes_ray_one_request(ray_cluster, monkeypatch):
+    """Under load, one that takes several aborts the driver now and then."""
+
+    @ray.remote(num_cpus=0)
+    class Owner:
+        def put(self, first):
+            return [ray.put(pa.table({"id": range(first, first + 20_000)}))]
+
+    def look_up(asked):
+        assert len({owner_of[ref] for ref in asked}) == 1
+        assert len(asked) <= 10_000
+        return ray.experimental.get_object_locations(asked)
+
+    owners = [Owner.remote() for _ in range(2)]
+    owner_of = {ray.get(owners[n % 2].put.remote(20_000 * n))[0]: n % 2 for n in range(4)}
+    monkeypatch.setattr("roundel._engines.ray.datasets.get_object_locations", look_up)
+
+    ids = roundel.run_on_dataframe(rows, ray.data.from_arrow_refs(list(owner_of)), num_proc=1)
+    assert ids == [{"id": list(range(80_000))}]
+    many = [Block(ref, 20_000, None) for ref in owner_of] * 6000
+    assert homes_of(many) == [ray_cluster.head_node.node_id] * 24_000

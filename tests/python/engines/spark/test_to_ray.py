@@ -37,8 +37,8 @@ def test_blocks_go_straight_to_their_nodes_once_and_are_freed(own_spark, ray_clu
         )
 
         references = [span.block.reference for span in dataset._spans]
-        places = ray.experimental.get_object_locations(references)
-        assert [places[each]["node_ids"] for each in references] == [[nodes[0]]] * 2 + [[nodes[1]]] * 2
+        places = [ray.experimental.get_object_locations([each])[each] for each in references]  # see homes_of
+        assert [each["node_ids"] for each in places] == [[nodes[0]]] * 2 + [[nodes[1]]] * 2
         shards = [list(dataset.to_torch(["id", "v"]).get_shard(index).loader(3000)) for index in range(2)]
         assert sorted(int(row) for ((ids, _),) in shards for row in ids) == list(range(6000))
         assert all((vectors[:, -1:] == ids + 1000).all() for ((ids, vectors),) in shards)
